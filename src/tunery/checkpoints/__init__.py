@@ -1,0 +1,1 @@
+"""Writing models and training state to disk, and reading them back."""

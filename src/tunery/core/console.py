@@ -1,0 +1,29 @@
+"""Messages to the user. They go to standard error, which leaves standard output to results."""
+
+import re
+
+from rich.console import Console
+
+# Markup, emoji codes and highlighting are off because users' text passes through here.
+console = Console(stderr=True, markup=False, emoji=False, highlight=False, soft_wrap=True)
+output = Console(markup=False, emoji=False, highlight=False, soft_wrap=True)
+
+_CONTROL = re.compile("[\x00-\x08\x0b-\x1f\x7f-\x9f\u202a-\u202e\u2066-\u2069\ud800-\udfff]")
+
+
+def printable(text: str) -> str:
+    """`text` with the characters that a terminal would obey written out as escapes."""
+    return _CONTROL.sub(lambda match: match.group().encode("unicode_escape").decode(), text)
+
+
+def notice(message: str) -> None:
+    console.print(printable(message))
+
+
+def warn(message: str) -> None:
+    console.print(printable(f"Warning: {message}"), style="yellow")
+
+
+def size(count: float) -> str:
+    """A number of bytes, in the decimal units that `memory` takes."""
+    return f"{count / 1e9:.1f} GB" if count >= 1e9 else f"{count / 1e6:.0f} MB"

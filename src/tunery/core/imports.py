@@ -1,0 +1,66 @@
+"""Code that is named in a recipe: users' functions and optional packages."""
+
+import hashlib
+import importlib
+import re
+import sys
+from collections.abc import Callable
+from pathlib import Path
+from types import ModuleType
+from typing import Any
+
+from tunery.core.errors import MissingExtraError, SettingError
+
+_REFERENCE = re.compile(r"(.+\.py|[A-Za-z_][\w.]*):([A-Za-z_]\w*)")
+
+
+def require(module: str, extra: str) -> ModuleType:
+    """Import an optional package, or say which extra installs it."""
+    try:
+        return importlib.import_module(module)
+    except ImportError as error:
+        raise MissingExtraError(
+            f"This needs the package {module} ({error}). Install tunery's '{extra}' extra: "
+            f"pip install '.[{extra}]' in a clone of tunery."
+        ) from error
+
+
+def is_reference(value: object) -> bool:
+    """Whether `value` reads as `file.py:name` or `module:name`."""
+    return isinstance(value, str) and _REFERENCE.fullmatch(value) is not None
+
+
+def load_function(reference: str | Callable[..., Any], setting: str) -> Callable[..., Any]:
+    """The function that the recipe key `setting` names. A live function is returned as it is."""
+    if callable(reference):
+        return reference
+    match = _REFERENCE.fullmatch(reference)
+    if not match:
+        raise SettingError(f"{setting}: '{reference}' is not a function. Write file.py:name or module:name.")
+    where, name = match.groups()
+    try:
+        module = _load_file(Path(where)) if where.endswith(".py") else importlib.import_module(where)
+    except Exception as error:
+        raise SettingError(f"{setting}: cannot load {where}: {type(error).__name__}: {error}") from error
+    function = getattr(module, name, None)
+    if not callable(function):
+        raise SettingError(f"{setting}: {where} has no function '{name}'.")
+    return function
+
+
+def _load_file(path: Path) -> ModuleType:
+    source = path.read_bytes()
+    # Named by place and content, so that an edited file is run again and an unchanged one is not.
+    name = "tunery_user_" + hashlib.sha256(bytes(path.resolve()) + source).hexdigest()[:16]
+    if name not in sys.modules:
+        module = sys.modules[name] = ModuleType(name)
+        module.__file__ = str(path.resolve())
+        sys.path.insert(0, str(path.resolve().parent))  # its neighbours import as they would in a script
+        try:
+            exec(compile(source, module.__file__, "exec"), module.__dict__)
+        except BaseException:
+            del sys.modules[name]
+            raise
+        finally:
+            sys.path.pop(0)
+    return sys.modules[name]

@@ -1,0 +1,80 @@
+"""What passes between data, methods and the loop."""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field
+from typing import Any, Protocol
+
+import numpy as np
+from numpy.typing import NDArray
+
+Ids = NDArray[np.int32]
+Event = dict[str, Any]
+"""One line of metrics.jsonl."""
+
+
+@dataclass(frozen=True, eq=False)
+class Tokens:
+    """One sequence for the model.
+
+    `weights[i]` is the loss weight of token `i`. A causal model predicts that token from those before it,
+    so its `weights[0]` is 0. An encoder-decoder reads `context`, and `ids` opens with its start token.
+    """
+
+    ids: Ids
+    weights: NDArray[np.float32]
+    context: Ids | None = None
+    types: Ids | None = None
+    """Which text of a pair each token belongs to, for encoders that ask."""
+    labels: Ids | None = None
+    """For a masked model, what to predict at each position in place of the next token."""
+
+    def __len__(self) -> int:
+        return len(self.ids) + (0 if self.context is None else len(self.context))
+
+
+@dataclass(frozen=True, eq=False)
+class Example:
+    """What `batch_size` counts: one row of data, or one block of running text.
+
+    Most have one part. A preference pair has two, and a chat has one per answer where its template
+    rewrites earlier turns. `info` is plain JSON: a label, a reference answer, a reward.
+    """
+
+    parts: tuple[Tokens, ...]
+    info: Mapping[str, Any] = field(default_factory=dict)
+    source: str = ""
+
+    @property
+    def tokens(self) -> int:
+        return sum(len(part) for part in self.parts)
+
+    @property
+    def weight(self) -> float:
+        return float(sum(part.weights.sum(dtype=np.float64) for part in self.parts))
+
+
+class Feed(Protocol):
+    """Step number (from 1) to that step's examples, the same on every process."""
+
+    @property
+    def steps_per_epoch(self) -> int: ...
+
+    def examples(self, step: int) -> Sequence[Example]: ...
+
+
+class Stateful(Protocol):
+    """A part of a run that a checkpoint holds: tensors and plain data only, as no pickled code is loaded."""
+
+    def state_dict(self) -> dict[str, Any]: ...
+
+    def load_state_dict(self, state: dict[str, Any], /) -> Any: ...
+
+
+@dataclass(frozen=True)
+class Step:
+    """One finished update. `metrics` is what its line in metrics.jsonl holds."""
+
+    number: int
+    total: int
+    epoch: float
+    metrics: Mapping[str, float]

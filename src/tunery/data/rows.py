@@ -1,0 +1,60 @@
+"""What passes between the readers, the encoders and the token store."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Any, Protocol
+
+from tunery.core.types import Example
+
+
+@dataclass(frozen=True, slots=True)
+class Row:
+    """One record, with the line (from 1) on which it starts. Without lines, `line` counts records."""
+
+    file: str
+    line: int
+    fields: dict[str, Any]
+
+
+@dataclass(frozen=True, slots=True)
+class Malformed:
+    """A record that cannot be used. It stops the run unless `bad_rows` is skip. `reason` gives a remedy."""
+
+    file: str
+    line: int
+    reason: str
+
+
+@dataclass(frozen=True, slots=True)
+class Dropped:
+    """A well-formed row that leaves nothing to train on. `reason` names the setting responsible, if any."""
+
+    file: str
+    line: int
+    reason: str
+
+
+@dataclass(frozen=True, slots=True)
+class Kept:
+    """A row's example. `cut` counts the tokens that truncation removed."""
+
+    file: str
+    line: int
+    example: Example
+    cut: int = 0
+
+
+class Encoder(Protocol):
+    """Turns one source's rows into examples. A method makes one for each source."""
+
+    def fingerprint(self) -> str:
+        """Everything but the rows that decides the result, for the cache's key."""
+        ...
+
+    def detect(self, rows: Sequence[Row]) -> str:
+        """Settle the shape from the first rows and describe it for the user. Called once, before `encode`."""
+        ...
+
+    def encode(self, rows: Sequence[Row]) -> list[Kept | Dropped | Malformed]:
+        """One outcome for each row, in order."""
+        ...

@@ -1,0 +1,1 @@
+"""Placement, precision and collectives."""

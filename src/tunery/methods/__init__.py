@@ -1,0 +1,1 @@
+"""What is learned: each method is a feed and an objective."""

@@ -1,0 +1,1 @@
+"""Loading, LoRA and the fast path."""

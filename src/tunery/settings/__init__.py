@@ -1,0 +1,1 @@
+"""The recipe: typed settings that load without importing torch."""

@@ -1,0 +1,78 @@
+"""Settings that say where data is and how to read it."""
+
+import difflib
+import os
+from typing import Any
+
+from pydantic import PositiveFloat, PositiveInt
+
+from tunery.settings.base import Function, Many, Named, Section
+
+
+class Reading(Section):
+    """How rows are read. The recipe's values are the defaults of each source."""
+
+    columns: dict[str, str | list[str]] | None = None
+    """Which column plays which role, as in {prompt: question, completion: answer}. Default: detected."""
+    format: Function | None = None
+    """A function from a row to a row of a known shape, to a text, or to None to drop it."""
+    system: str | None = None
+    """A system prompt for the chats that have none."""
+    encoding: str | None = None
+    """The files' text encoding, such as cp1251. Default: detected."""
+    delimiter: str | None = None
+    """What separates a table's cells; 'tab' for a tab. Default: detected."""
+    quoting: bool | None = None
+    """Whether double quotes enclose a table's cells (true) or are plain text (false). Default: detected."""
+    header: int | Many[str] | None = None
+    """The line of a table's column names, 0 if it has none, or the names to give it. Default: detected."""
+    sheet: str | None = None
+    """The sheet of a workbook that has several."""
+    config: str | None = None
+    """A hub data set's configuration."""
+
+
+class Source(Reading):
+    """One set of rows."""
+
+    path: Named
+    """A file, folder, glob, hub id or function; in Python, also a list of rows or a `datasets` object."""
+    name: str | None = None
+    """Its name in the metrics. Default: the file's."""
+    weight: PositiveFloat | None = None
+    """Its share of the examples, relative to the other sources' weights. Default: each row once an epoch."""
+    split: str | None = None
+    """A hub data set's split. Default: train; for evaluation, validation or test."""
+    revision: str | None = None
+    """A hub data set's branch, tag or commit."""
+    limit: PositiveInt | None = None
+    """Read only this many rows."""
+
+    def with_defaults(self, defaults: Reading) -> "Source":
+        unset = [key for key in Reading.model_fields if getattr(self, key) is None]
+        return self.model_copy(update={key: getattr(defaults, key) for key in unset})
+
+
+def describes_source(value: Any) -> bool:
+    """Whether `value` is a source's settings rather than a row of data. A misspelt key still counts."""
+    return isinstance(value, Source) or (
+        isinstance(value, dict)
+        and "path" in value
+        and all(difflib.get_close_matches(str(key), Source.model_fields, cutoff=0.75) for key in value)
+    )
+
+
+def as_source(value: Any) -> Any:
+    return (
+        value
+        if isinstance(value, Source) or (isinstance(value, dict) and "path" in value)
+        else {"path": value}
+    )
+
+
+def as_sources(value: Any) -> list[Any]:
+    """Tell a list of sources from a list of rows, which is one source."""
+    listed = isinstance(value, list | tuple) and len(value) > 0
+    if listed and all(isinstance(item, str | os.PathLike) or describes_source(item) for item in value):
+        return [as_source(item) for item in value]
+    return [as_source(value)]

@@ -1,0 +1,197 @@
+"""Every recipe key. Each is also a flag, and its docstring is its help."""
+
+from typing import Annotated, Any, Literal, Self
+
+from pydantic import (
+    BeforeValidator,
+    ByteSize,
+    Field,
+    NonNegativeFloat,
+    NonNegativeInt,
+    PositiveFloat,
+    PositiveInt,
+    field_validator,
+    model_validator,
+)
+
+from tunery.settings.base import Function, Many, Named, Section, Text
+from tunery.settings.data import Reading, Source, as_source, as_sources
+
+Fraction = Annotated[float, Field(ge=0, lt=1)]
+Every = PositiveInt | Literal["epoch"]
+
+
+class Lora(Section):
+    rank: PositiveInt = 16
+    """The rank of the adapter's matrices."""
+    alpha: PositiveFloat | None = None
+    """The adapter is scaled by alpha / rank. Default: twice the rank."""
+    targets: Many[str] | None = None
+    """The names of the layers to adapt. Default: all linear layers but the output head."""
+    dropout: Fraction = 0.0
+    """Dropout on the adapter's input."""
+    train: Many[str] = []
+    """Layers to train in full beside the adapter, such as embed_tokens."""
+
+
+class Save(Section):
+    every: Every | None = None
+    """Steps between checkpoints, or 'epoch'. Default: every ten minutes. The last step is always saved."""
+    keep: PositiveInt | Literal["all"] = 2
+    """How many of the latest checkpoints stay. The best one stays too."""
+
+
+class Eval(Section):
+    data: dict[str, Source] = {}
+    """A set to evaluate on, or several by name."""
+    holdout: Fraction | None = None
+    """The share of the training data to evaluate on instead of training on it."""
+    every: Every | None = None
+    """Steps between evaluations, or 'epoch'. The untrained and the final model are always evaluated."""
+    metrics: Many[Function] = []
+    """Metrics beside the loss, by name or as functions."""
+    answer_pattern: str | None = None
+    """A regular expression that picks the answer out of a text for exact_match. Default: after '####'."""
+    samples: NonNegativeInt | None = None
+    """How many generated answers of each set are logged. Default: 4 if a metric generates, else 0."""
+    best: str | None = None
+    """The metric, as SET/NAME, whose best checkpoint is kept and becomes model/."""
+    goal: Literal["min", "max"] | None = None
+    """Whether `best` should fall or rise. Default: losses fall and the others rise."""
+    patience: PositiveInt | None = None
+    """Stop after this many evaluations without a new best."""
+    packing: bool = True
+    """Evaluate without padding."""
+
+    @field_validator("data", mode="before")
+    @classmethod
+    def _name_sets(cls, value: Any) -> Any:
+        if not isinstance(value, dict) or "path" in value:
+            value = {} if value is None else {"eval": value}
+        return {name: as_source(source) for name, source in value.items()}
+
+
+class Recipe(Reading):
+    """A job. Settings that are None are chosen when the run starts, and recipe.yaml records the choice."""
+
+    method: Literal["sft"] | None = None
+    """What kind of training. Default: chosen from the data."""
+    model: Named
+    """A hub id, a model's folder, or an earlier run's folder."""
+    revision: str | None = None
+    """The model's branch, tag or commit on the hub."""
+    trust_remote_code: bool = False
+    """Run the code that the model's repository ships."""
+    tokenizer: Named = None
+    """A tokenizer other than the model's own."""
+    data: Annotated[list[Source], BeforeValidator(as_sources)]
+    """A file, folder, glob, hub id or function; or a list of those, with weights."""
+    out: Text | None = None
+    """The run folder. Default: a new folder in runs/."""
+
+    max_length: Annotated[int, Field(ge=2)] | None = None
+    """The most tokens in a sequence. Default: the model's limit, up to 4096."""
+    long_rows: Literal["truncate", "drop", "fail"] = "truncate"
+    """What happens to a row over max_length."""
+    bad_rows: Literal["fail", "skip"] = "fail"
+    """What happens to a malformed row."""
+    train_on: Literal["answers", "last", "all"] = "answers"
+    """Which tokens of a chat are trained: every answer, the last one, or all tokens."""
+    template: Text | None = None
+    """A Jinja file to use as the chat template. Default: the model's own."""
+    template_args: dict[str, Any] = {}
+    """Arguments for the chat template, such as {enable_thinking: false}."""
+    date: str | None = None
+    """The day (YYYY-MM-DD) that templates print. Default: the day on which the run began."""
+    new_tokens: Many[str] = []
+    """Special tokens to add to the vocabulary."""
+    eos_token: str | None = None
+    """The end token, added to the vocabulary if it is new. Default: the tokenizer's."""
+    add_special_tokens: bool = True
+    """Let the tokenizer add its tokens, such as BOS, to text that no chat template renders."""
+    append_eos: bool = True
+    """End each document or plain completion with the end token."""
+
+    steps: PositiveInt | None = None
+    """How many updates."""
+    epochs: PositiveFloat | None = None
+    """How many passes over the data, in place of steps. Default: 1."""
+    batch_size: PositiveInt = 16
+    """Examples in one update, over all devices."""
+    shuffle: bool = True
+    """Take the examples in a new order each epoch."""
+    seed: Annotated[int, Field(ge=0, lt=2**32)] = 0
+    """Decides the order of examples, new weights, dropout and sampling."""
+    lr: NonNegativeFloat | None = None
+    """The peak learning rate. Default: 5e-5, or 2e-4 with LoRA."""
+    schedule: Literal["constant", "linear", "cosine"] = "cosine"
+    """How the learning rate falls after the warm-up."""
+    warmup: NonNegativeFloat = 0
+    """Steps over which the learning rate rises; below 1, a share of the run."""
+    weight_decay: NonNegativeFloat = 0
+    """AdamW's decay, which spares biases and norms."""
+    betas: tuple[Fraction, Fraction] = (0.9, 0.999)
+    """AdamW's two decay rates."""
+    eps: PositiveFloat = 1e-8
+    """AdamW's epsilon."""
+    clip: NonNegativeFloat | None = 1.0
+    """The largest gradient norm; 0 turns clipping off."""
+    optimizer: Literal["adamw", "adamw8bit"] = "adamw"
+    """adamw8bit keeps AdamW's state in a quarter of the memory."""
+    lora: Lora | None = None
+    """Train a LoRA adapter. Default: all weights train."""
+    quantize: Literal["4bit"] | None = None
+    """Hold the frozen weights in 4 bits under LoRA (QLoRA)."""
+    dropout: Fraction | None = None
+    """Replaces every dropout rate of the model. Default: the model's own."""
+
+    save: Save = Save()
+    eval: Eval = Eval()
+    max_new_tokens: PositiveInt = 256
+    """The longest answer, wherever the model generates."""
+    callbacks: Many[Function] = []
+    """Functions called with each step; one may return 'stop', 'save' or 'evaluate'."""
+    trackers: Many[Literal["wandb", "clearml", "dvclive", "mlflow", "tensorboard"]] = []
+    """Where to send settings, metrics and samples."""
+    log_model: Literal["end", "checkpoint"] | None = None
+    """Send the final model to the trackers, or each checkpoint too."""
+
+    device: Literal["auto", "cpu", "cuda", "mps", "xpu"] = "auto"
+    """Where to train."""
+    precision: Literal["auto", "fp32", "bf16", "fp16"] = "auto"
+    """The type that the model computes in. Trained weights are kept in float32."""
+    memory: ByteSize | None = None
+    """A ceiling for each process, such as 6GB. Default: what is free."""
+    packing: bool = True
+    """Train without padding."""
+    share_prefixes: bool = True
+    """Compute the tokens that examples start with in common only once."""
+    micro_batch_tokens: PositiveInt | None = None
+    """The most tokens in one forward pass. It changes speed and memory only. Default: planned."""
+    compile: bool | None = None
+    """Use torch.compile. Default: where the run is long enough to repay it."""
+
+    @field_validator("lora", mode="before")
+    @classmethod
+    def _lora_switch(cls, value: Any) -> Any:
+        return {} if value is True else None if value is False else value
+
+    @model_validator(mode="after")
+    def _consistent(self) -> Self:
+        if self.steps and self.epochs:
+            raise ValueError("give steps or epochs, not both")
+        if self.quantize and not self.lora:
+            raise ValueError("quantize freezes the weights, so it needs LoRA: add --lora.rank 16")
+        if self.eval.patience and not self.eval.best:
+            raise ValueError("eval.patience needs eval.best, the metric to watch")
+        if self.log_model and not self.trackers:
+            raise ValueError("log_model needs a tracker: add --trackers NAME")
+        return self
+
+    @property
+    def sources(self) -> list[Source]:
+        return [source.with_defaults(self) for source in self.data]
+
+    @property
+    def eval_sources(self) -> dict[str, Source]:
+        return {name: source.with_defaults(self) for name, source in self.eval.data.items()}

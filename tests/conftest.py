@@ -1,0 +1,38 @@
+import os
+from pathlib import Path
+
+import pytest
+
+os.environ["HF_HUB_DISABLE_TELEMETRY"] = "1"
+os.environ.setdefault("OMP_NUM_THREADS", "1")  # tiny models lose time to threads
+
+SHARED = Path(__file__).resolve().parents[2] / "shared" / "data"
+
+
+@pytest.fixture(scope="session")
+def shared():
+    """The folder of real data that sits beside the checkout."""
+    if not SHARED.is_dir():
+        pytest.skip("needs the real data in ../shared/data")
+    return SHARED
+
+
+@pytest.fixture(autouse=True)
+def _own_cache(tmp_path_factory, monkeypatch):
+    monkeypatch.setenv("TUNERY_CACHE", str(tmp_path_factory.mktemp("cache")))
+
+
+@pytest.fixture(scope="session")
+def tiny(tmp_path_factory):
+    """`tiny("llama")` is the folder of a small random model with its tokenizer."""
+    from tiny_models import save_tiny
+
+    folders = {}
+
+    def folder(family="llama", **config):
+        key = (family, repr(config))
+        if key not in folders:
+            folders[key] = save_tiny(tmp_path_factory.mktemp(family), family, **config)
+        return folders[key]
+
+    return folder
