@@ -1,0 +1,62 @@
+"""What became of each row of a source."""
+
+import re
+from collections import Counter
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+from typing import Any, TypedDict
+
+
+class Note(TypedDict):
+    file: str
+    line: int
+    reason: str
+
+
+@dataclass
+class Account:
+    """`rows` is `kept` plus the dropped ones; a row that was cut counts as kept."""
+
+    name: str
+    digest: str
+    shape: str = ""
+    rows: int = 0
+    kept: int = 0
+    examples: int = 0
+    tokens: int = 0
+    trained_tokens: int = 0
+    cut: list[Note] = field(default_factory=list)
+    dropped: list[Note] = field(default_factory=list)
+
+    def as_dict(self) -> dict[str, Any]:
+        return dict(vars(self))
+
+    def summary(self) -> str:
+        text = (
+            f"{self.name}: {self.shape}. Kept {self.kept:,} of {_count(self.rows, 'row')}: "
+            f"{_count(self.examples, 'example')}, {_count(self.tokens, 'token')}, "
+            f"{self.trained_tokens:,} of them trained."
+        )
+        if self.cut:
+            text += f"\nCut {_count(len(self.cut), 'row')} to max_length, the first at {_place(self.cut[0])}."
+        if self.dropped:
+            text += f"\nDropped {_count(len(self.dropped), 'row')}{commonest(self.dropped)}"
+        return text
+
+
+def commonest(notes: Sequence[Note]) -> str:
+    """The end of a sentence about `notes`: their commonest reason, and where it first applies."""
+    # Reasons that differ only in a length or a column number are one reason.
+    kinds = [re.sub(r"\d[\d,]*", "0", note["reason"]) for note in notes]
+    kind, count = Counter(kinds).most_common(1)[0]
+    first = notes[kinds.index(kind)]
+    lead = " at" if len(notes) == 1 else ", all like" if count == len(notes) else f", {count:,} of them like"
+    return f"{lead} {_place(first)}: {first['reason']}"
+
+
+def _place(note: Note) -> str:
+    return f"{note['file']}:{note['line']}"
+
+
+def _count(number: int, noun: str) -> str:
+    return f"{number:,} {noun}{'' if number == 1 else 's'}"

@@ -1,0 +1,222 @@
+import io
+import json
+import os
+import signal
+import subprocess
+import sys
+from dataclasses import dataclass, field
+
+import numpy as np
+import pytest
+from rich.console import Console
+
+from tunery.core.errors import DataError, StorageError
+from tunery.core.types import Example, Tokens
+from tunery.data import cache
+from tunery.data import prepare as prepare_module
+from tunery.data.prepare import prepare
+from tunery.data.rows import Dropped, Kept, Malformed, Row
+from tunery.data.store import Store
+
+
+@dataclass
+class Lines:
+    texts: list
+    name: str = "train"
+    files: tuple = ("train.jsonl",)
+    read: int = 0
+
+    def digest(self):
+        return json.dumps(self.texts)
+
+    def rows(self):
+        for text in self.texts:
+            self.read += 1
+            place = self.files[0], self.read
+            yield Malformed(*place, "not JSON") if text is None else Row(*place, {"text": text})
+
+
+@dataclass
+class Letters:
+    max_length: int = 5
+    calls: list = field(default_factory=list)
+
+    def fingerprint(self):
+        return str(self.max_length)
+
+    def detect(self, rows):
+        self.calls.append("detect")
+        return "letters"
+
+    def encode(self, rows):
+        self.calls.append("encode")
+        return [self.outcome(row.file, row.line, row.fields["text"]) for row in rows]
+
+    def outcome(self, file, line, text):
+        if not isinstance(text, str):
+            return Malformed(file, line, "text is a number")
+        if text.isspace():
+            return Dropped(file, line, f"its prompt of {len(text)} tokens fills max_length")
+        ids = np.frombuffer(text.encode()[: self.max_length], np.uint8).astype(np.int32)
+        weights = (np.arange(len(ids)) > 0).astype(np.float32)
+        return Kept(file, line, Example((Tokens(ids, weights),)), len(text) - len(ids))
+
+
+def texts_of(store):
+    return [bytes(example.parts[0].ids.tolist()).decode() for example in store]
+
+
+@pytest.fixture(autouse=True)
+def _small_chunks(monkeypatch):
+    monkeypatch.setattr(prepare_module, "_CHUNK_ROWS", 3)
+
+
+def test_examples_keep_their_order_across_chunks():
+    texts, encoder = [str(n) for n in range(200)], Letters()
+    assert texts_of(prepare(Lines(texts), encoder, bad_rows="fail")) == texts
+    assert encoder.calls == ["detect"] + ["encode"] * 67
+
+
+def test_reading_stays_a_few_chunks_ahead_of_encoding():
+    opened, ahead = Lines(["ab"] * 300), []
+
+    class Watching(Letters):
+        def encode(self, rows):
+            ahead.append(opened.read - rows[0].line)
+            return super().encode(rows)
+
+    prepare(opened, Watching(), bad_rows="fail")
+    assert max(ahead) < 12
+
+
+def test_the_account_has_every_row_with_exact_counts():
+    texts = ["ab", "too long", "ab", " ", "longer still", None, "ab", "sixsix", 7, "  "]
+    account = prepare(Lines(texts), Letters(), bad_rows="skip").account
+    assert (account.rows, account.kept, account.tokens, account.trained_tokens) == (10, 6, 21, 15)
+    assert account.cut[0] == {"file": "train.jsonl", "line": 2, "reason": "over max_length by 3 tokens"}
+    assert [note["line"] for note in account.cut] == [2, 5, 8]
+    assert [note["line"] for note in account.dropped] == [4, 6, 9, 10]
+    assert json.loads(json.dumps(account.as_dict()))["dropped"] == account.dropped
+    assert account.summary().splitlines() == [
+        "train: letters. Kept 6 of 10 rows: 6 examples, 21 tokens, 15 of them trained.",
+        "Cut 3 rows to max_length, the first at train.jsonl:2.",
+        "Dropped 4 rows, 2 of them like train.jsonl:4: its prompt of 1 tokens fills max_length",
+    ]
+
+
+@pytest.mark.parametrize(("bad", "reason"), [([None, 7], "not JSON"), ([7, None], "text is a number")])
+def test_the_first_malformed_row_stops_the_run(bad, reason):
+    with pytest.raises(DataError, match=rf"(?s)^train\.jsonl:9: {reason}.*--bad-rows skip"):
+        prepare(Lines(["ab"] * 8 + bad + ["ab"] * 20), Letters(), bad_rows="fail")
+    assert [path.name for path in cache.cache_folder().rglob("*") if path.is_file()] in ([], ["lock"])
+
+
+def test_the_shape_is_detected_after_a_run_of_skipped_rows():
+    store = prepare(Lines([None] * 7 + ["ab"]), Letters(), bad_rows="skip")
+    assert (store.account.shape, texts_of(store)) == ("letters", ["ab"])
+
+
+def test_when_nothing_is_left_the_commonest_reason_is_given():
+    with pytest.raises(DataError, match=r"No example is left in train: 3 of 3 .*jsonl:2: .*max_length"):
+        prepare(Lines([None, " ", "  "]), Letters(), bad_rows="skip")
+    with pytest.raises(DataError, match="train is empty"):
+        prepare(Lines([]), Letters(), bad_rows="fail")
+
+
+def test_a_second_start_reads_no_rows():
+    first = prepare(Lines(["ab", " "]), Letters(), bad_rows="fail")
+    opened, encoder = Lines(["ab", " "]), Letters()
+    second = prepare(opened, encoder, bad_rows="fail")
+    assert (opened.read, encoder.calls) == (0, [])
+    assert (second.path, second.account) == (first.path, first.account)
+
+
+def test_content_encoder_bad_rows_and_code_each_rebuild(monkeypatch):
+    def encoded(texts, max_length, bad_rows):
+        encoder = Letters(max_length)
+        prepare(Lines(texts), encoder, bad_rows=bad_rows)
+        return bool(encoder.calls)
+
+    assert encoded(["ab"], 5, "fail") and not encoded(["ab"], 5, "fail")
+    assert encoded(["ac"], 5, "fail") and encoded(["ab"], 4, "fail") and encoded(["ab"], 5, "skip")
+    monkeypatch.setattr(cache, "_code_digest", lambda: "upgraded")
+    assert encoded(["ab"], 5, "fail")
+
+
+def test_moved_content_is_not_encoded_again_and_its_file_has_the_new_names():
+    texts, encoder = ["too long", " ", "ab"], Letters()
+    old = prepare(Lines(texts), Letters(), bad_rows="fail")
+    new = Store(prepare(Lines(texts, "moved", ("new/moved.jsonl",)), encoder, bad_rows="fail").path)
+    assert not encoder.calls
+    assert texts_of(new) == texts_of(old)
+    assert new.account.name == "moved"
+    assert [note["file"] for note in new.account.cut + new.account.dropped] == ["new/moved.jsonl"] * 2
+    assert Store(old.path).account.cut[0]["file"] == "train.jsonl"
+
+
+def test_a_damaged_cache_file_is_built_again():
+    prepare(Lines(["ab"]), Letters(), bad_rows="fail").path.write_bytes(b"ARROW1")
+    assert texts_of(prepare(Lines(["ab"]), Letters(), bad_rows="fail")) == ["ab"]
+
+
+def test_an_unwritable_cache_names_the_variable_to_set(tmp_path, monkeypatch):
+    (tmp_path / "file").touch()
+    monkeypatch.setenv("TUNERY_CACHE", str(tmp_path / "file" / "cache"))
+    with pytest.raises(StorageError, match="Set TUNERY_CACHE"):
+        prepare(Lines(["ab"]), Letters(), bad_rows="fail")
+
+
+def test_a_terminal_shows_progress(monkeypatch):
+    screen = io.StringIO()
+    monkeypatch.setenv("TERM", "xterm")
+    monkeypatch.setattr(prepare_module, "console", Console(file=screen, force_terminal=True, width=100))
+    prepare(Lines(["ab"] * 10, name="[/odd]"), Letters(), bad_rows="fail")
+    assert "Preparing [/odd]" in screen.getvalue()
+    assert "10 rows" in screen.getvalue()
+
+
+MANY = [str(n) for n in range(9000)]  # more than one chunk and one record batch
+
+
+def start_child(action):
+    code = f"import runpy; runpy.run_path({__file__!r})['{action}']()"
+    return subprocess.Popen([sys.executable, "-c", code], stdin=-1, stdout=-1, text=True)
+
+
+def prepare_on_cue():
+    encoder = Letters()
+    print("ready", flush=True)
+    sys.stdin.readline()
+    store = prepare(Lines(MANY), encoder, bad_rows="fail")
+    print(json.dumps({"encoded": bool(encoder.calls), "right": texts_of(store) == MANY}))
+
+
+def die_half_way():
+    class Dying(Lines):
+        def rows(self):
+            yield from super().rows()
+            os.kill(os.getpid(), signal.SIGKILL)
+
+    prepare(Dying(MANY), Letters(), bad_rows="fail")
+
+
+def test_four_processes_on_an_empty_cache_build_it_once():
+    children = [start_child("prepare_on_cue") for _ in range(4)]
+    for child in children:
+        child.stdout.readline()
+    for child in children:
+        print(file=child.stdin, flush=True)
+    reports = [json.loads(child.communicate()[0]) for child in children]
+    assert all(report["right"] for report in reports)
+    assert sum(report["encoded"] for report in reports) == 1
+
+
+def test_a_kill_half_way_leaves_nothing_in_the_way(monkeypatch):
+    child = start_child("die_half_way")
+    child.communicate()
+    assert child.returncode == -signal.SIGKILL
+    [left] = cache.cache_folder().rglob("*.staged-*")
+    monkeypatch.setattr(prepare_module, "_CHUNK_ROWS", 4096)
+    store = prepare(Lines(MANY), Letters(), bad_rows="fail")
+    assert texts_of(store) == MANY
+    assert store.path.parent == left.parent and not left.exists()
