@@ -1,0 +1,109 @@
+"""Reads what the report shows out of a run folder, which may belong to a running or killed job."""
+
+import json
+import math
+from array import array
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any
+
+import yaml
+
+from tunery.core.errors import StorageError
+from tunery.core.types import Event
+
+THROUGHPUT = "tokens/s"
+
+
+@dataclass
+class Series:
+    """Values by step. A value that was null or not finite is NaN."""
+
+    steps: "array[float]" = field(default_factory=lambda: array("d"))
+    values: "array[float]" = field(default_factory=lambda: array("d"))
+
+    def add(self, step: int, value: float | None) -> None:
+        while self.steps and self.steps[-1] >= step:  # a resumed run went over these steps again
+            self.steps.pop()
+            self.values.pop()
+        self.steps.append(step)
+        self.values.append(value if value is not None and math.isfinite(value) else math.nan)
+
+    @property
+    def total(self) -> float:
+        return sum(value for value in self.values if not math.isnan(value))
+
+
+@dataclass
+class RunRecord:
+    name: str
+    recipe: dict[str, Any]
+    environment: dict[str, Any]
+    data: dict[str, Any]
+    train: dict[str, Series] = field(default_factory=dict)
+    eval: dict[str, Series] = field(default_factory=dict)
+    before: dict[str, Event] = field(default_factory=dict)
+    """The untrained model's samples, by set."""
+    after: dict[str, Event] = field(default_factory=dict)
+    """The last samples, by set."""
+    confusion: dict[str, dict[str, Any]] = field(default_factory=dict)
+    """The last matrix of each set, with its step."""
+
+
+def read_run(folder: Path, name: str) -> RunRecord:
+    if not (folder / "recipe.yaml").is_file():
+        raise StorageError(f"{folder} is not a run folder: it has no recipe.yaml. Give a run's `out` folder.")
+    run = RunRecord(
+        name,
+        recipe=_mapping(folder / "recipe.yaml", yaml.safe_load),
+        environment=_mapping(folder / "run.json", json.loads),
+        data=_mapping(folder / "data.json", json.loads),
+    )
+    for event in _events(folder / "metrics.jsonl"):
+        step = event["step"]
+        match event.get("event"):
+            case "train":
+                _add(run.train, step, {key: value for key, value in event.items() if key != "step"})
+                if event.get("seconds") and event.get("tokens") is not None:
+                    _add(run.train, step, {THROUGHPUT: event["tokens"] / event["seconds"]})
+            case "eval":
+                _add(run.eval, step, event.get("metrics") or {})
+                for set_name, matrix in (event.get("confusion") or {}).items():
+                    run.confusion[set_name] = {**matrix, "step": step}
+            case "samples":
+                (run.after if step else run.before)[event["set"]] = event
+    return run
+
+
+def _add(series: dict[str, Series], step: int, values: dict[str, Any]) -> None:
+    for name, value in values.items():
+        if value is None or isinstance(value, int | float):
+            if name not in series:
+                series[name] = Series()
+            series[name].add(step, value)
+
+
+def _mapping(path: Path, parse: Callable[[bytes], Any]) -> dict[str, Any]:
+    try:
+        content = parse(path.read_bytes())
+        if not isinstance(content, dict):
+            raise ValueError("it holds no keys")
+    except FileNotFoundError:  # the run has not come that far
+        return {}
+    except (OSError, ValueError, yaml.YAMLError) as error:
+        raise StorageError(f"Cannot read {path}: {error}. Restore it, or leave this run out.") from error
+    return content
+
+
+def _events(path: Path) -> Iterator[Event]:
+    if not path.exists():
+        return
+    with path.open("rb") as lines:
+        for line in lines:
+            try:
+                event = json.loads(line)
+            except ValueError:  # torn by a kill, or still being written
+                continue
+            if isinstance(event, dict) and isinstance(event.get("step"), int):
+                yield event

@@ -1,0 +1,129 @@
+"""One HTML page about one run or several, which needs no network, script or other file."""
+
+import json
+import os
+from collections import Counter
+from collections.abc import Iterator, Sequence
+from pathlib import Path
+from typing import Any
+
+import jinja2
+from markupsafe import Markup
+
+from tunery.checkpoints.staging import write_text
+from tunery.core.console import printable
+from tunery.core.errors import SettingError
+from tunery.report import charts, confusion
+from tunery.report.folders import THROUGHPUT, RunRecord, Series, read_run
+
+_FIRST = {"loss": "Loss", "lr": "Learning rate", THROUGHPUT: "Throughput (tokens/s)"}
+_NO_CURVE = ("epoch", "tokens", "seconds")
+
+
+def write_report(runs: Sequence[Path], to: Path) -> Path:
+    """Write the page about these run folders to the file `to`, and return it."""
+    if not runs:
+        raise SettingError("A report needs a run folder: tunery report RUN [RUN ...]")
+    if to.is_dir():
+        raise SettingError(f"--to: {to} is a folder. Give a file, such as {to / 'report.html'}.")
+    folders = {run.resolve(): run for run in runs}
+    records = [read_run(run, name) for run, name in zip(folders.values(), _names(list(folders)), strict=True)]
+    keys = dict.fromkeys([*_FIRST, *(key for run in records for key in run.train if key not in _NO_CURVE)])
+    metrics = dict.fromkeys(key for run in records for key in run.eval)
+    page = _template().render(
+        runs=records,
+        training=_charts({key: _FIRST.get(key, key) for key in keys}, [run.train for run in records]),
+        evaluation=_charts({key: key for key in metrics}, [run.eval for run in records]),
+        metrics=metrics,
+        settings=_side_by_side([run.recipe for run in records]),
+        environment=_side_by_side([run.environment for run in records]),
+    )
+    write_text(to, page)
+    return to
+
+
+def _names(folders: list[Path]) -> list[str]:
+    """Each folder's name, or as much of its path as tells the runs apart."""
+    if len({folder.name for folder in folders}) == len(folders):
+        return [folder.name for folder in folders]
+    common = os.path.commonpath([folder.parent for folder in folders])
+    return [folder.relative_to(common).as_posix() for folder in folders]
+
+
+def _charts(titles: dict[str, str], runs: list[dict[str, Series]]) -> list[charts.Chart]:
+    return [
+        charts.line_chart(title, series)
+        for key, title in titles.items()
+        if (series := {index: run[key] for index, run in enumerate(runs) if key in run})
+    ]
+
+
+def _side_by_side(mappings: list[dict[str, Any]]) -> dict[str, dict[str, list[str]]]:
+    """Dotted keys with each run's value, split into those that differ and those that do not."""
+    flat = [dict(_flat(mapping)) for mapping in mappings]
+    groups: dict[str, dict[str, list[str]]] = {"differ": {}, "same": {}}
+    for key in dict.fromkeys(key for one in flat for key in one):
+        values = [one.get(key, "–") for one in flat]
+        if key == "out":  # it always differs, and the run's name says as much
+            continue
+        if len(set(values)) > 1:
+            groups["differ"][key] = values
+        else:
+            groups["same"][key] = values[:1]
+    return groups
+
+
+def _flat(value: Any, key: str = "") -> Iterator[tuple[str, str]]:
+    if isinstance(value, list) and value and all(isinstance(item, dict) for item in value):
+        value = value[0] if len(value) == 1 else dict(enumerate(value))
+    if isinstance(value, dict):
+        for name, item in value.items():
+            yield from _flat(item, f"{key}.{name}" if key else str(name))
+    elif value is not None and value != []:
+        yield key, _text(value)
+
+
+def _answers(run: RunRecord, name: str) -> list[dict[str, Any]]:
+    """The samples of one set, with the untrained model's answer to the same prompt as `before`."""
+    first = run.before.get(name, {}).get("samples", [])
+    before = {_text(sample.get("prompt")): sample.get("answer") for sample in first}
+    last = run.after.get(name, {}).get("samples") or [{**sample, "answer": None} for sample in first]
+    return [{**sample, "before": before.get(_text(sample.get("prompt")))} for sample in last]
+
+
+def _reasons(rows: list[dict[str, Any]]) -> list[tuple[str, int, list[str]]]:
+    """The commonest reasons, each with its count and its first few places."""
+    counts = Counter(row["reason"] for row in rows).most_common(20)
+    return [
+        (reason, count, [f"{row['file']}:{row['line']}" for row in rows if row["reason"] == reason][:5])
+        for reason, count in counts
+    ]
+
+
+def _text(value: Any) -> str:
+    return value if isinstance(value, str) else json.dumps(value, ensure_ascii=False, default=str)
+
+
+def _duration(seconds: float) -> str:
+    unit, size = ("h", 3600) if seconds >= 5400 else ("min", 60) if seconds >= 90 else ("s", 1)
+    return f"{seconds / size:.1f} {unit}"
+
+
+def _visible(value: Any) -> Any:
+    """Control characters and direction overrides in the data are shown, not obeyed."""
+    return printable(value) if isinstance(value, str) and not isinstance(value, Markup) else value
+
+
+def _template() -> jinja2.Template:
+    environment = jinja2.Environment(
+        loader=jinja2.PackageLoader("tunery.report"),
+        autoescape=True,
+        finalize=_visible,
+        trim_blocks=True,
+        lstrip_blocks=True,
+    )
+    environment.filters.update(
+        number=charts.number, text=_text, duration=_duration, reasons=_reasons, grouped="{:,}".format
+    )
+    environment.globals.update(charts=charts, confusion=confusion, answers=_answers)
+    return environment.get_template("page.html")

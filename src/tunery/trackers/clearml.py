@@ -1,0 +1,74 @@
+"""ClearML: one task for a run, and an output model for each folder."""
+
+import os
+from typing import Any, ClassVar
+
+from clearml import OutputModel, Task
+
+from tunery.core.observer import Saved
+from tunery.trackers.base import TRUE, Job, LogModel, Table, Tracker, model_name
+
+
+class ClearML(Tracker):
+    model_variable = "CLEARML_LOG_MODEL"
+    model_values: ClassVar[dict[str, LogModel]] = dict.fromkeys(TRUE, "checkpoint")
+
+    def __init__(self, job: Job) -> None:
+        self._ours = Task.current_task() is None  # a pipeline or a script may have opened one
+        self._task = _start(job) if self._ours else Task.current_task()
+        self.id = self._task.id
+        if job.log_model and not self._task.output_uri and not Task.is_offline():
+            self._task.output_uri = True  # the file server; with none, only a local path would be recorded
+        self._task.update_parameters({f"Recipe/{key}": value for key, value in job.settings.items()})
+
+    def metrics(self, step: int, values: dict[str, float]) -> None:
+        for name, value in values.items():  # a plot each, as their scales differ
+            self._task.get_logger().report_scalar(name, name.partition("/")[2], value, iteration=step)
+
+    def samples(self, step: int, name: str, table: Table) -> None:
+        title, _, series = name.partition("/")
+        self._task.get_logger().report_table(title, series, iteration=step, table_plot=table)
+
+    def model(self, model: Saved) -> None:
+        name = model_name(model)
+        OutputModel(task=self._task, name=name, framework="PyTorch").update_weights_package(
+            weights_path=str(model.path),
+            target_filename=name,
+            iteration=model.step,
+            auto_delete_file=False,
+            async_enable=False,
+        )
+
+    def close(self, failed: bool) -> None:
+        if not self._ours:
+            self._task.flush(wait_for_uploads=True)
+            return
+        self._task.close()
+        if failed:  # closing marks it completed
+            self._task.mark_failed(force=True)
+
+
+class _Nothing(dict[str, bool]):
+    """Says no to every framework. A plain False would still upload the repository's uncommitted changes."""
+
+    def get(self, *_: Any) -> Any:
+        return False
+
+
+def _start(job: Job) -> Task:
+    Task.set_random_seed(None)  # it would reseed torch
+    Task._report_subprocess_enabled = False  # it would fork a process that holds threads and devices
+    # Off the main thread, ClearML cannot take over the signals that make a run save and stop.
+    return Task.init(
+        project_name=os.environ.get("CLEARML_PROJECT", "tunery"),
+        task_name=os.environ.get("CLEARML_TASK", job.name),
+        reuse_last_task_id=job.id or False,
+        continue_last_task=0 if job.id else False,  # a number is an offset to the steps that we report
+        auto_connect_frameworks=_Nothing(detect_repository=False),
+        auto_connect_arg_parser=False,
+        auto_connect_streams=False,
+        auto_resource_monitoring=False,
+    )
+
+
+TRACKER = ClearML
