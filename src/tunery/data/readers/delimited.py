@@ -1,0 +1,214 @@
+"""CSV and TSV: finding the delimiter and the role of quotes, and cutting lines into cells."""
+
+import csv
+import re
+from collections import Counter
+from collections.abc import Iterable, Iterator
+from dataclasses import dataclass, replace
+from functools import cached_property
+from itertools import islice
+
+from tunery.core.errors import DataError, SettingError
+from tunery.data.readers.base import MAX_RECORD, TOO_LARGE, Rows
+from tunery.data.readers.decoding import BAD, TextFile
+from tunery.data.readers.tables import SAMPLE, Cells, Header, find_header, is_blank, table_rows, usual_names
+from tunery.data.rows import Malformed
+from tunery.settings.data import Reading
+
+_DELIMITERS = "\t,;|"
+_NONE = "\udcfe"  # no text has it, so each line is one cell
+_NAMED = {"tab": "\t", "\\t": "\t", "comma": ",", "semicolon": ";", "pipe": "|", "space": " ", "none": _NONE}
+_SEP_LINE = re.compile(r'"?sep=(.)"?[,;\t]*\n', re.IGNORECASE)
+
+
+@dataclass(frozen=True)
+class Dialect:
+    delimiter: str
+    quoting: bool = True
+    spaced: bool = False
+    """Whether a space follows each delimiter, as in a file typed by hand."""
+
+
+def holds_table(lines: list[str]) -> bool:
+    """Whether the first lines of a file that is named like prose are a table's."""
+    lines = [line for line in lines if line.strip()]
+    if len(lines) < 2:
+        return False
+    if _SEP_LINE.match(lines[0]) or any(usual_names(lines[0].split(mark)) > 1 for mark in _DELIMITERS):
+        return True
+    # Tabs that only indent are prose's.
+    tabs, count = Counter(line.strip().count("\t") for line in lines).most_common(1)[0]
+    return tabs > 0 and count >= 0.8 * len(lines)
+
+
+class Delimited:
+    def __init__(self, file: TextFile, settings: Reading) -> None:
+        self.file, self.settings = file, settings
+        csv.field_size_limit(max(csv.field_size_limit(), MAX_RECORD))
+
+    def rows(self) -> Rows:
+        remedy = 'Enclose cells that hold the delimiter in "quotes", or set --delimiter or --header.'
+        return table_rows(self.file.name, self._records(self._dialect), self._header, remedy)
+
+    @cached_property
+    def _header(self) -> Header:
+        records = islice(self._records(self._dialect), SAMPLE)
+        sample = [record for record in records if not isinstance(record, Malformed)]
+        return find_header(self.file.name, sample, self.settings.header)
+
+    @cached_property
+    def _dialect(self) -> Dialect:
+        head = self.file.head()
+        stated = _SEP_LINE.match(head[0])
+        head = head[1:] if stated else head
+        delimiter = self._asked_delimiter() or (stated.group(1) if stated else self._find_delimiter(head))
+        dialect = Dialect(delimiter, self.settings.quoting is not False, _is_spaced(head, delimiter))
+        if self.settings.quoting is None and delimiter == "\t":
+            return replace(dialect, quoting=self._quotes_enclose(dialect, head))
+        return dialect
+
+    def _asked_delimiter(self) -> str | None:
+        asked = self.settings.delimiter
+        delimiter = asked and _NAMED.get(asked.lower(), asked)
+        if delimiter and (len(delimiter) > 1 or delimiter in '"\r\n'):
+            raise SettingError(
+                f"delimiter: {asked!r} cannot separate cells. Give one character, tab or none."
+            )
+        return delimiter
+
+    def _find_delimiter(self, head: list[str]) -> str:
+        """The delimiter that gives the most records one width."""
+        scores = {}
+        for mark in filter("".join(head).__contains__, _DELIMITERS):
+            quotings = [True, False] if mark == "\t" else [self.settings.quoting is not False]
+            spaced = _is_spaced(head, mark)
+            scores[mark] = max(self._score(head, Dialect(mark, quoting, spaced)) for quoting in quotings)
+        best = max(scores.values(), default=(0, 0.0))
+        if best == (0, 0.0):
+            return _NONE
+        first, *others = [mark for mark, score in scores.items() if score == best]
+        if others and first != "\t":  # commas turn up in cells, and tabs hardly ever
+            raise DataError(
+                f"{self.file.name} reads as a table with '{first}' and with '{others[0]}' between its cells. "
+                f"Say which, as in --delimiter '{others[0]}'."
+            )
+        return first
+
+    def _score(self, head: list[str], dialect: Dialect) -> tuple[int, float]:
+        """How many usual column names the delimiter brings out, and the share of records of one width."""
+        records = list(self._cut(head, dialect))
+        rows = [record[1] for record in records if isinstance(record, tuple) and not is_blank(record[1])]
+        if not rows or (len(rows[0]) == 1 and usual_names(rows[0]) and not any(map(usual_names, rows[1:5]))):
+            return 0, 0.0  # one column, whatever commas its texts have
+        widths = Counter(len(row) for row in rows if len(row) > 1)
+        count = max(widths.values(), default=0)
+        share = count / (len(rows) + sum(isinstance(record, Malformed) for record in records))
+        names = max((usual_names(row) for row in rows[:5] if len(row) > 1), default=0)
+        names = names if names > 1 else 0
+        return (names, share) if names or share >= 0.5 or len(rows[0]) > 1 else (0, 0.0)
+
+    def _quotes_enclose(self, dialect: Dialect, head: list[str]) -> bool:
+        """Spreadsheets quote a TSV's cells and research data does not. The first sign may be anywhere."""
+        quoted = signs = 0
+        for line in self.file.records():
+            if '"' in line:
+                quoted += line.startswith('"') or '\t"' in line
+                signs += '""' in line or '"\t"' in line
+        if not quoted:
+            return False
+        width = Counter(line.count("\t") + 1 for line in head if "\t" in line).most_common(1) or [(1, 0)]
+        faults, counts = {}, {}
+        for quoting in (True, False):
+            records = self._records(replace(dialect, quoting=quoting))
+            widths = Counter(
+                0 if isinstance(record, Malformed) else len(record[1])
+                for record in records
+                if isinstance(record, Malformed) or not is_blank(record[1])
+            )
+            counts[quoting] = widths.total()
+            faults[quoting] = widths.total() - max(widths[width[0][0]], *(widths[n] for n in widths if n), 0)
+        if faults[True] == faults[False] and counts[True] != counts[False] and not signs:
+            raise DataError(
+                f"{self.file.name} has {counts[True]:,} records if quotes enclose cells that span lines, and "
+                f"{counts[False]:,} if they are plain text. Say which with --quoting or --no-quoting."
+            )
+        return faults[True] <= faults[False] + (signs if 2 * signs >= quoted else 0)
+
+    def _records(self, dialect: Dialect) -> Iterator[Cells | Malformed]:
+        return self._cut(self.file.records(), dialect)
+
+    def _cut(self, lines: Iterable[str], dialect: Dialect) -> Iterator[Cells | Malformed]:
+        name, delimiter = self.file.name, dialect.delimiter
+        feed = _Feed(lines)
+        reader = csv.reader(feed.record(), delimiter=delimiter, skipinitialspace=dialect.spaced, strict=True)
+        for number, line in feed:
+            if len(line) > MAX_RECORD:
+                yield Malformed(name, number, TOO_LARGE)
+                continue
+            if number == 1 and _SEP_LINE.match(line):
+                continue
+            if dialect.quoting and '"' in line:
+                feed.begin(number, line)
+                try:
+                    cells = next(reader)
+                except csv.Error as error:
+                    # An unclosed quote swallows the lines after it, which are rows in their own right.
+                    feed.put_back()
+                    yield Malformed(name, number, TOO_LARGE if "limit" in str(error) else _STRAY_QUOTE)
+                    continue
+                line = "".join(cells)
+            else:
+                cells = line.removesuffix("\n").split(delimiter)
+                if dialect.spaced:
+                    cells = [cell.lstrip(" ") for cell in cells]
+            yield Malformed(name, number, self.file.undecodable) if BAD in line else (number, cells)
+
+
+_STRAY_QUOTE = (
+    'a quoted cell is not closed, or has text after its closing quote. Double the quotes inside a cell (""), '
+    "or give --no-quoting if quotes are plain text in this file."
+)
+
+
+class _Feed:
+    """Numbered lines, from which `csv` can take as many as one record needs, and give them back."""
+
+    def __init__(self, lines: Iterable[str]) -> None:
+        self._fresh = enumerate(lines, 1)
+        self._returned: list[tuple[int, str]] = []  # last line first
+        self._taken: list[tuple[int, str]] = []
+        self._size = 0
+
+    def __iter__(self) -> Iterator[tuple[int, str]]:
+        for numbered in self._fresh:
+            yield numbered
+            while self._returned:
+                yield self._returned.pop()
+
+    def begin(self, number: int, line: str) -> None:
+        self._returned.append((number, line))
+        self._taken, self._size = [], 0
+
+    def record(self) -> Iterator[str]:
+        return iter(self._take, None)
+
+    def put_back(self) -> None:
+        self._returned += reversed(self._taken[1:])
+
+    def _take(self) -> str:
+        numbered = self._returned.pop() if self._returned else next(self._fresh, None)
+        if numbered is None:
+            raise csv.Error("the file ends inside a cell")
+        self._taken.append(numbered)
+        self._size += len(numbered[1])
+        if self._size > MAX_RECORD:
+            raise csv.Error("over the limit")
+        return numbered[1]
+
+
+def _is_spaced(head: list[str], delimiter: str) -> bool:
+    if delimiter in ("\t", " "):
+        return False
+    outside_quotes = "".join("".join(head).split('"')[::2])
+    spaced = outside_quotes.count(delimiter + " ")
+    return 0 < spaced == outside_quotes.count(delimiter) - outside_quotes.count(delimiter + "\n")

@@ -1,0 +1,92 @@
+"""Data sets of the `datasets` library: live objects, saved folders and hub ids."""
+
+import sys
+from collections.abc import Iterator, Mapping
+from pathlib import Path
+from typing import Any
+
+from tunery.core.console import notice
+from tunery.core.errors import DataError
+from tunery.core.imports import require
+from tunery.data.readers.base import Opened, Rows, choose_split
+from tunery.data.readers.columnar import BATCH, without_padding
+from tunery.data.readers.live import Generated
+from tunery.data.readers.locate import HUB_PREFIX
+from tunery.data.rows import Row
+from tunery.settings.data import Source
+
+
+def is_dataset(value: Any) -> bool:
+    # Importing `datasets` takes seconds, and whoever holds one of its objects has done so already.
+    datasets = sys.modules.get("datasets")
+    kinds = ("Dataset", "DatasetDict", "IterableDataset", "IterableDatasetDict")
+    return isinstance(value, tuple(getattr(datasets, kind) for kind in kinds if hasattr(datasets, kind)))
+
+
+def is_dataset_folder(source: Source) -> bool:
+    """Whether the path is a folder from `save_to_disk`, or a copy of a hub data set that lists its files."""
+    folder = Path(source.path).expanduser()
+    card = folder / "README.md"
+    return _was_saved(folder) or (card.is_file() and b"\nconfigs:" in card.read_bytes().split(b"\n---")[0])
+
+
+def load(source: Source, evaluation: bool) -> Opened:
+    datasets = require("datasets", "datasets")
+    folder = Path(source.path).expanduser()
+    local = folder.is_dir()
+    where = str(folder) if local else source.path.removeprefix(HUB_PREFIX)
+    try:
+        if local and _was_saved(folder):
+            data = datasets.load_from_disk(where)
+        else:
+            # A limit is how one tries a huge data set, so it should not download all of it.
+            streaming = source.limit is not None and not local
+            data = datasets.load_dataset(where, source.config, revision=source.revision, streaming=streaming)
+    except Exception as error:  # its errors share no base
+        cause = "" if local else "there is no such file or folder, and as a hub data set "
+        raise DataError(
+            f"{where}: {cause}it cannot be loaded. Check the name, and the source's config and revision. "
+            f"{type(error).__name__}: {error}"
+        ) from error
+    return open_dataset(source, data, folder.resolve().name if local else where, evaluation)
+
+
+def open_dataset(source: Source, data: Any, name: str, evaluation: bool) -> Opened:
+    if isinstance(data, Mapping):
+        split = choose_split(name, list(data), source.split, evaluation)
+        if not source.split and len(data) > 1:
+            notice(f"{name}: reading the split '{split}'.")
+        data = data[split]
+    if hasattr(data, "__len__") and data.format["type"] != "custom":
+        return _Stored(source, name, data)
+    # A stream's rows, or those of a transform, are known only by running it.
+    plain = data if hasattr(data, "__len__") else data.with_format(None)
+    return Generated(source, name, lambda: map(without_padding, plain))
+
+
+class _Stored(Opened):
+    """A `Dataset`, whose rows are in Arrow tables."""
+
+    def __init__(self, source: Source, name: str, data: Any) -> None:
+        super().__init__(source, name)
+        self._data = data.take(source.limit) if source.limit and source.limit < len(data) else data
+
+    def _read(self) -> Rows:
+        number = 0
+        for batch in self._data.with_format(None).iter(BATCH):
+            for values in zip(*batch.values(), strict=True):
+                number += 1
+                yield Row(self.name, number, without_padding(dict(zip(batch, values, strict=True))))
+
+    def _content(self) -> Iterator[bytes]:
+        # Not its fingerprint, which describes how it was made rather than what it holds.
+        yield repr(self._data.features).encode()
+        for table in self._data.with_format("arrow").iter(8 * BATCH):
+            for batch in table.combine_chunks().to_batches():
+                yield batch.serialize().to_pybytes()
+
+
+def _was_saved(folder: Path) -> bool:
+    return (folder / "dataset_dict.json").is_file() or (
+        (folder / "state.json").is_file() and (folder / "dataset_info.json").is_file()
+    )
