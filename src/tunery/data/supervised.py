@@ -1,0 +1,281 @@
+"""Rows to examples for supervised training: token ids, and a loss weight for each."""
+
+import hashlib
+import json
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, field
+from importlib.metadata import version
+from typing import Any
+
+import numpy as np
+
+from tunery.core.errors import DataError, SettingError
+from tunery.core.types import Example, Tokens
+from tunery.data.chat import Chat
+from tunery.data.function_digest import function_digest
+from tunery.data.messages import Message, RowError
+from tunery.data.rows import Dropped, Kept, Malformed, Row
+from tunery.data.shapes import Conversation, Pretokenized, Sample, Shapes
+from tunery.data.tokenizer import has_own_template
+from tunery.settings.data import Source
+from tunery.settings.recipe import Recipe
+
+_REVISION = 1  # raise it when the same rows and settings come to give other tokens
+_SETTINGS = ("max_length", "long_rows", "train_on", "template_args", "add_special_tokens", "append_eos")
+
+
+@dataclass(frozen=True)
+class _Piece:
+    """Text to train on, after a prompt. Without `info`, it is not an answer and has no prompt."""
+
+    prompt: str
+    answer: str
+    weight: float = 1.0
+    info: dict[str, Any] | None = None
+    templated: bool = False
+
+
+@dataclass
+class _Part:
+    """A sequence being built. `answers` has what evaluation needs to know of each answer in it."""
+
+    ids: list[int]
+    weights: list[float]
+    answers: list[dict[str, Any]] = field(default_factory=list)
+
+
+_Plan = list[_Piece] | Pretokenized
+
+
+class SupervisedEncoder:
+    """An `Encoder` for chats, completions, texts and ready-made ids. It can be used from threads."""
+
+    def __init__(self, tokenizer: Any, recipe: Recipe, source: Source, keep_columns: bool = False) -> None:
+        assert recipe.max_length is not None
+        self.chat = Chat(tokenizer, recipe.template_args, recipe.date)
+        self.plain = False
+        """Whether `detect` found only bare prompts and completions, which no template renders."""
+        self._shapes = Shapes(source)
+        self._settings = {key: getattr(recipe, key) for key in _SETTINGS}
+        self._reading = [source.columns, source.system, keep_columns]
+        self._format = self._shapes.format and function_digest(self._shapes.format)
+        self._max_length, self._long_rows, self._train_on = (
+            recipe.max_length,
+            recipe.long_rows,
+            recipe.train_on,
+        )
+        self._add_special, self._append_eos = recipe.add_special_tokens, recipe.append_eos
+        self._new_eos, self._keep_columns = recipe.eos_token, keep_columns
+        self._own_template = has_own_template(tokenizer)
+        self._eos, self._vocabulary = tokenizer.eos_token_id, len(tokenizer)
+
+    def fingerprint(self) -> str:
+        code = [_REVISION, version("transformers"), version("tokenizers")]
+        model = [self.chat.codec.fingerprint(), self.chat.templates]
+        parts = [code, model, self._settings, self._reading, self._format]
+        return hashlib.sha256(json.dumps(parts, default=repr).encode()).hexdigest()
+
+    def detect(self, rows: Sequence[Row]) -> str:
+        description = self._shapes.detect(rows)
+        chats = [sample for sample in self._readable(rows) if isinstance(sample, Conversation)]
+        if not chats:
+            return description
+        self.plain = all(self._is_plain(chat) for chat in chats)
+        if self.plain:
+            return f"{description}, joined as they are, as the model has no chat template"
+        eos = self.chat.tokenizer.eos_token
+        if not self._own_template:
+            shown = f"User: …\\nAssistant: …{eos or ''}"
+            return f"{description}, as '{shown}', since the model has no chat template"
+        return "; ".join([f"{description}, in the chat template", *self._cautions(chats)])
+
+    def _readable(self, rows: Sequence[Row]) -> Iterator[Sample]:
+        for row in rows:
+            try:
+                yield from self._shapes.read(row.fields) or ()
+            except RowError:
+                continue  # `encode` reports it
+
+    def _cautions(self, chats: list[Conversation]) -> Iterator[str]:
+        ends = self.chat.end_tokens()
+        if ends and ends[0] not in self.chat.tokenizer.get_added_vocab():
+            yield f"it ends answers with {ends[0]}, which is not one token: for generation to stop, add it to `new_tokens`"
+        elif ends and self._new_eos and self._new_eos not in ends:
+            yield f"it ends answers with {ends[0]}, so `eos_token` is not trained: give a `template` that prints it"
+        thinks = (
+            c
+            for c in chats
+            if any("reasoning_content" in m or "</think>" in m["content"] for m in c.messages)
+        )
+        if chat := next(thinks, None):
+            question = [{"role": "user", "content": "?"}]
+            try:
+                prompts = [
+                    self.chat.render(question, None, True, {**chat.template_args, **switch})
+                    for switch in ({}, {"enable_thinking": True})
+                ]
+            except RowError:
+                return
+            if prompts[0] != prompts[1]:
+                yield "the rows reason but the prompt has thinking off: set template_args to {enable_thinking: true}"
+
+    def encode(self, rows: Sequence[Row]) -> list[Kept | Dropped | Malformed]:
+        planned = [self._plan_row(row) for row in rows]
+        texts = [text for plans in planned if isinstance(plans, list) for text in _texts(plans)]
+        encoded = iter(self.chat.codec.encode(texts))
+        outcomes: list[Kept | Dropped | Malformed] = []
+        for row, plans in zip(rows, planned, strict=True):
+            if isinstance(plans, list):
+                outcomes.append(
+                    self._fit(row, [part for plan in plans for part in self._parts(plan, encoded)])
+                )
+            else:
+                outcomes.append(plans)
+        return outcomes
+
+    def _plan_row(self, row: Row) -> list[_Plan] | Dropped | Malformed:
+        try:
+            samples = self._shapes.read(row.fields)
+            if samples is None:
+                return Dropped(row.file, row.line, "`format` returned None")
+            plans = [plan for sample in samples if (plan := self._plan(sample))]
+            for text in _texts(plans):
+                text.encode()  # the tokenizer would refuse the whole batch
+        except RowError as error:
+            return Malformed(row.file, row.line, str(error))
+        except UnicodeEncodeError as error:
+            half = ascii(error.object[error.start])
+            return Malformed(row.file, row.line, f"the text holds {half}, half of a character. Remove it.")
+        if plans:
+            return plans
+        what = "text" if samples and isinstance(samples[0], str) else "answer"
+        return Dropped(row.file, row.line, f"no {what} to train on: it is missing, empty or has weight 0")
+
+    def _is_plain(self, chat: Conversation) -> bool:
+        return chat.plain and not self._own_template
+
+    def _plan(self, sample: Sample) -> _Plan:
+        if isinstance(sample, Pretokenized):
+            if wrong := [token for token in sample.ids if not 0 <= token < self._vocabulary]:
+                raise RowError(
+                    f"'input_ids' holds {wrong[0]}, but the vocabulary has {self._vocabulary} tokens. "
+                    "Tokenize with this model's tokenizer."
+                )
+            return sample
+        if isinstance(sample, str):
+            return [_Piece("", sample)] if sample.strip() else []
+        if self._is_plain(sample):
+            prompt, answer = (message["content"] for message in sample.messages)
+            return [_Piece(prompt, answer, info={"reference": answer})] if answer.strip() else []
+        return self._plan_chat(sample)
+
+    def _plan_chat(self, chat: Conversation) -> list[_Piece]:
+        messages, tools, args = chat.messages, chat.tools, chat.template_args
+        # An answer that opens the chat has no prompt, so it is context only.
+        answers = [i for i, message in enumerate(messages) if i and _is_trained(message)]
+        if self._train_on == "all" and messages and len(messages) - 1 not in answers:
+            self.chat.check(messages, tools, args)
+            return [_Piece("", self.chat.render(messages, tools, False, args), templated=True)]
+        pieces = []
+        for i in answers if self._train_on == "answers" else answers[-1:]:
+            message = messages[i]
+            turn = self.chat.turn(messages[: i + 1], tools, args)
+            info = {"reference": message["content"]}
+            if calls := message.get("tool_calls"):
+                functions = json.loads(json.dumps([call["function"] for call in calls], default=str))
+                info = {"reference": turn.answer.removesuffix(turn.end), "tool_calls": functions}
+            pieces.append(_Piece(turn.prompt, turn.answer, message.get("weight", 1.0), info, templated=True))
+        if answers:
+            self.chat.check(messages[: answers[-1] + 1], tools, args)
+        return pieces
+
+    def _parts(self, plan: _Plan, encoded: Iterator[list[int]]) -> list[_Part]:
+        """One sequence for as long as each prompt's ids continue the turns before it, then a new one."""
+        if isinstance(plan, Pretokenized):
+            return [_Part(plan.ids, plan.weights)]
+        parts: list[_Part] = []
+        for piece in plan:
+            prompt, joined = next(encoded), next(encoded)
+            answer = self.chat.codec.continuation(prompt, joined, piece.answer)
+            if not piece.templated:
+                prompt, answer = self._with_special_tokens(prompt, answer, document=piece.info is None)
+            if not parts or prompt[: len(parts[-1].ids)] != parts[-1].ids:
+                parts.append(_Part([], []))
+            part = parts[-1]
+            part.weights += [0.0] * (len(prompt) - len(part.ids)) + [piece.weight] * len(answer)
+            part.ids = prompt + answer
+            if piece.info is not None and prompt:
+                part.answers.append({"prompt_length": len(prompt), **piece.info})
+        return parts
+
+    def _with_special_tokens(
+        self, prompt: list[int], text: list[int], document: bool
+    ) -> tuple[list[int], list[int]]:
+        codec = self.chat.codec
+        if self._add_special:
+            if prompt or text[: len(codec.before)] != codec.before:
+                prompt = codec.begin(prompt)
+            if document and text[-len(codec.after) :] != codec.after:
+                text = text + codec.after
+        if self._append_eos and text[-1:] != [self._eos]:
+            if self._eos is None:
+                raise SettingError(
+                    "The tokenizer has no end token. Give an `eos_token`, or turn off `append_eos`."
+                )
+            text = [*text, self._eos]
+        return prompt, text
+
+    def _fit(self, row: Row, parts: list[_Part]) -> Kept | Dropped:
+        limit, longest = self._max_length, max(len(part.ids) for part in parts)
+        if longest > limit and self._long_rows != "truncate":
+            reason = f"{longest} tokens are more than max_length ({limit})"
+            if self._long_rows == "drop":
+                return Dropped(row.file, row.line, f"{reason}, and long_rows is drop")
+            raise DataError(
+                f"{row.file}, line {row.line}: {reason}. Raise max_length, or set long_rows to truncate or drop."
+            )
+        kept: list[Tokens] = []
+        info: dict[str, Any] = {}
+        for part in parts:
+            ids = np.array(part.ids[:limit], np.int32)
+            weights = np.array(
+                [1] * len(ids) if self._train_on == "all" else part.weights[:limit], np.float32
+            )
+            weights[:1] = 0
+            if weights.any():
+                kept.append(Tokens(ids, weights))
+                info = next(
+                    (answer for answer in reversed(part.answers) if answer["prompt_length"] < limit), {}
+                )
+        if not kept:
+            filled = f"the prompt fills max_length ({limit}), which leaves no answer to train on"
+            return Dropped(row.file, row.line, filled if longest > limit else "no token is left to predict")
+        if self._keep_columns:
+            info = {**info, "columns": json_safe(row.fields)}
+        example = Example(tuple(kept), info)
+        cut = sum(len(part.ids) for part in parts) - example.tokens if longest > limit else 0
+        return Kept(row.file, row.line, example, cut)
+
+
+def json_safe(fields: dict[str, Any]) -> dict[str, Any]:
+    """The fields that JSON can hold."""
+    safe = {}
+    for name, value in fields.items():
+        try:
+            safe[str(name)] = json.loads(json.dumps(value, allow_nan=False))
+        except (TypeError, ValueError):
+            continue
+    return safe
+
+
+def _is_trained(message: Message) -> bool:
+    says = message["content"].strip() or message.get("tool_calls") or message.get("reasoning_content")
+    return message["role"] == "assistant" and message.get("weight", 1) > 0 and bool(says)
+
+
+def _texts(plans: list[_Plan]) -> Iterator[str]:
+    """Each prompt as inference will see it, and then with its answer."""
+    for plan in plans:
+        for piece in plan if isinstance(plan, list) else ():
+            yield piece.prompt
+            yield piece.prompt + piece.answer
