@@ -79,6 +79,9 @@ class Store(Sequence[Example]):
             notes = self._metadata(number)
             account.cut += notes["cut"]
             account.dropped += notes["dropped"]
+        # A document is found to be empty only after later rows were read.
+        order = {file: number for number, file in enumerate(self.files)}
+        account.dropped.sort(key=lambda note: (order.get(note["file"], 0), note["line"]))
         return account
 
     def copy(self, target: Path, name: str, files: Sequence[str]) -> None:

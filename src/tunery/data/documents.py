@@ -1,0 +1,115 @@
+"""From rows to documents: a record's text column, or the files, paragraphs or lines of running text."""
+
+from collections.abc import Iterator, Sequence
+from contextlib import suppress
+
+from tunery.core.errors import DataError
+from tunery.core.imports import load_function
+from tunery.data.columns import Cells, Columns, flags
+from tunery.data.function_digest import function_digest
+from tunery.data.messages import RowError, as_text
+from tunery.data.pieces import Cutter, Piece
+from tunery.data.prepare import Chunk
+from tunery.data.rows import Dropped, Malformed, Row
+from tunery.data.shapes import ROLES, apply_format
+from tunery.settings.data import Reading
+
+Batch = tuple[list[Piece], list[Dropped | Malformed]]
+"""What a chunk of rows comes to."""
+
+
+class Documents:
+    """`unit` is what makes one document: a row, or for running text a file, paragraph or line."""
+
+    def __init__(self, reading: Reading, unit: str) -> None:
+        self._unit = unit
+        self._format = load_function(reading.format, "format") if reading.format else None
+        # A recipe's `columns` are meant for its tables, when it mixes those with text files.
+        self._columns = Columns({"text": ROLES["text"]}, reading.columns if unit == "row" else None)
+        self._column = ["text"]
+        self.settings = [unit, self._columns.given, self._format and function_digest(self._format)]
+
+    def detect(self, rows: Sequence[Row]) -> str:
+        via = " from `format`" if self._format else ""
+        if self._unit != "row":
+            return f"running text{via}, a document per {self._unit}"
+        names: dict[str, None] = {}
+        for row in rows:
+            with suppress(RowError):  # it is reported when the row is read
+                if isinstance(fields := apply_format(self._format, row.fields), dict):
+                    names |= dict.fromkeys(fields)
+        if not names:
+            return f"text{via}, a document per row"
+        if found := self._columns.match(names):
+            self._column = found["text"]
+        elif len(names) == 1 and not self._columns.given:
+            self._column = list(names)
+        else:
+            absent = self._columns.absent(names)
+            problem = (
+                f"there is no column '{absent[0]}'" if absent else "cannot tell which column is the text"
+            )
+            raise DataError(
+                f"{rows[0].file}: {problem}. The columns are {', '.join(map(str, list(names)[:30]))}. "
+                f"Name one, as in {flags(text=next(iter(names)))}, or give a `format` function."
+            )
+        return f"text{via} (text: {' + '.join(map(str, self._column))}), a document per row"
+
+    def batches(self, chunks: Iterator[Chunk], cutter: Cutter) -> Iterator[Batch]:
+        unit, plain = self._unit, self._unit != "row" and not self._format
+        start: Row | None = None  # the first row of the document that is open
+        newline = ""  # ends the open paragraph's last line; it belongs to the paragraph only if more follows
+        for chunk in chunks:
+            pieces: list[Piece] = []
+            notes: list[Dropped | Malformed] = []
+            for row in chunk:
+                if isinstance(row, Malformed):
+                    notes.append(row)
+                    continue
+                text = row.fields["text"] if plain else self._text(row)
+                if not isinstance(text, str):
+                    notes.append(text)
+                    continue
+                # A very long line comes as several rows, of which only the last ends with a newline.
+                ends_line = text.endswith("\n")
+                blank = unit in ("line", "paragraph") and text.isspace() and (start is None or bool(newline))
+                if start and (blank or row.file != start.file):
+                    pieces += cutter.add(start, "", True)
+                    start, newline = None, ""
+                if blank:
+                    continue
+                start = start or row
+                if unit == "row" or (unit == "line" and ends_line):
+                    pieces += cutter.add(start, text if unit == "row" else text[:-1], True)
+                    start = None
+                elif unit == "paragraph":
+                    pieces += cutter.add(start, newline + text.removesuffix("\n"), False)
+                    newline = "\n" * ends_line
+                else:
+                    pieces += cutter.add(start, text, False)
+            yield pieces, notes
+        if start:
+            yield list(cutter.add(start, "", True)), []
+
+    def _text(self, row: Row) -> str | Dropped | Malformed:
+        fields, ending = row.fields, ""
+        if self._unit != "row":  # `format` sees a line without its newline, so it cannot lose it
+            if fields["text"].isspace():
+                return fields["text"]
+            line = fields["text"].removesuffix("\n")
+            fields, ending = {"text": line}, fields["text"][len(line) :]
+        try:
+            value = apply_format(self._format, fields)
+            if value is None:
+                return Dropped(row.file, row.line, "`format` returned None")
+            if isinstance(value, dict):
+                name = " + ".join(map(str, self._column))
+                roles = {"text": self._column} if all(column in value for column in self._column) else {}
+                value = as_text(Cells(value, roles).need("text", name), name)
+            value.encode()  # the tokenizer would refuse the whole batch
+        except RowError as error:
+            return Malformed(row.file, row.line, str(error))
+        except UnicodeEncodeError as error:
+            half = ascii(error.object[error.start])
+            return Malformed(row.file, row.line, f"the text holds {half}, half of a character. Remove it.")
+        return value + ending
