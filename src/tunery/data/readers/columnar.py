@@ -1,5 +1,6 @@
 """Parquet, and the null padding that all columnar data has."""
 
+import sys
 from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
@@ -9,6 +10,13 @@ from tunery.data.readers.base import Rows
 from tunery.data.rows import Row
 
 BATCH = 512
+
+
+def is_dataset(value: Any) -> bool:
+    # Importing `datasets` takes seconds, and whoever holds one of its objects has done so already.
+    datasets = sys.modules.get("datasets")
+    kinds = ("Dataset", "DatasetDict", "IterableDataset", "IterableDatasetDict")
+    return isinstance(value, tuple(getattr(datasets, kind) for kind in kinds if hasattr(datasets, kind)))
 
 
 def without_padding(row: dict[str, Any]) -> dict[str, Any]:

@@ -63,9 +63,9 @@ class TextFile:
                 return encoding
         if self._asked:
             return self._check_asked(self._asked)
-        even, odd = start[0::2].count(0), start[1::2].count(0)
-        if max(even, odd) > max(len(start) // 50, 4 * min(even, odd)):
-            return "utf-16-be" if even > odd else "utf-16-le"
+        for encoding in ("utf-16-le", "utf-16-be"):
+            if _is_utf16(start, encoding):
+                return encoding
         self._refuse_binary(start.decode("latin-1"))
         sample = self._beyond_ascii()
         if _is_utf8(sample):
@@ -136,9 +136,9 @@ class TextFile:
         if encoding in ("utf-16", "utf-32"):
             return f"{encoding}-le"  # the file has no mark, and these codecs need one
         if not encoding.startswith("utf"):
-            sample = self._beyond_ascii()
             # Legacy text of any length is next to never valid UTF-8, while UTF-8 always "decodes" as legacy.
-            if not sample.isascii() and BAD not in sample.decode("utf-8", "tunery.mark"):
+            text, _ = codecs.utf_8_decode(self._beyond_ascii(), "tunery.mark", False)  # it may end mid-letter
+            if not text.isascii() and BAD not in text:
                 notice(f"{self.name} is UTF-8, so --encoding {encoding} is not applied to it.")
                 return "utf-8"
         return encoding
@@ -158,9 +158,15 @@ class TextFile:
                 if not block.isascii():
                     block += stream.readline(_HEAD)
                     sample += b"".join(line for line in block.splitlines(True) if not line.isascii())
-        # A line that was cut may end inside a character.
-        cut = len(sample) > _HEAD and not sample.endswith(b"\n")
-        return bytes(sample[:-4] + sample[-4:].rstrip(bytes(range(0xC0, 0x100))) if cut else sample)
+        return bytes(sample)
+
+
+def _is_utf16(start: bytes, encoding: str) -> bool:
+    """Whether ASCII characters, or in another script just the spaces and line ends, come with a NUL each."""
+    text = start.decode(encoding, "ignore")
+    narrow = len(text.replace("\0", "").encode("ascii", "ignore"))
+    gaps = text.count(" ") + text.count("\n")
+    return 4 * narrow > len(start) or (gaps > 2 and 2 * gaps > start.count(b" ") + start.count(b"\n"))
 
 
 def _is_utf8(sample: bytes) -> bool:

@@ -19,6 +19,10 @@ _DELIMITERS = "\t,;|"
 _NONE = "\udcfe"  # no text has it, so each line is one cell
 _NAMED = {"tab": "\t", "\\t": "\t", "comma": ",", "semicolon": ";", "pipe": "|", "space": " ", "none": _NONE}
 _SEP_LINE = re.compile(r'"?sep=(.)"?[,;\t]*\n', re.IGNORECASE)
+_STRAY_QUOTE = (
+    'a quoted cell is not closed, or has text after its closing quote. Double the quotes inside a cell (""), '
+    "or give --no-quoting if quotes are plain text in this file."
+)
 
 
 @dataclass(frozen=True)
@@ -64,7 +68,7 @@ class Delimited:
         delimiter = self._asked_delimiter() or (stated.group(1) if stated else self._find_delimiter(head))
         dialect = Dialect(delimiter, self.settings.quoting is not False, _is_spaced(head, delimiter))
         if self.settings.quoting is None and delimiter == "\t":
-            return replace(dialect, quoting=self._quotes_enclose(dialect, head))
+            return replace(dialect, quoting=self._quotes_enclose(dialect))
         return dialect
 
     def _asked_delimiter(self) -> str | None:
@@ -107,7 +111,7 @@ class Delimited:
         names = names if names > 1 else 0
         return (names, share) if names or share >= 0.5 or len(rows[0]) > 1 else (0, 0.0)
 
-    def _quotes_enclose(self, dialect: Dialect, head: list[str]) -> bool:
+    def _quotes_enclose(self, dialect: Dialect) -> bool:
         """Spreadsheets quote a TSV's cells and research data does not. The first sign may be anywhere."""
         quoted = signs = 0
         for line in self.file.records():
@@ -116,7 +120,6 @@ class Delimited:
                 signs += '""' in line or '"\t"' in line
         if not quoted:
             return False
-        width = Counter(line.count("\t") + 1 for line in head if "\t" in line).most_common(1) or [(1, 0)]
         faults, counts = {}, {}
         for quoting in (True, False):
             records = self._records(replace(dialect, quoting=quoting))
@@ -126,12 +129,14 @@ class Delimited:
                 if isinstance(record, Malformed) or not is_blank(record[1])
             )
             counts[quoting] = widths.total()
-            faults[quoting] = widths.total() - max(widths[width[0][0]], *(widths[n] for n in widths if n), 0)
+            del widths[0]
+            faults[quoting] = counts[quoting] - max(widths.values(), default=0)
         if faults[True] == faults[False] and counts[True] != counts[False] and not signs:
             raise DataError(
                 f"{self.file.name} has {counts[True]:,} records if quotes enclose cells that span lines, and "
                 f"{counts[False]:,} if they are plain text. Say which with --quoting or --no-quoting."
             )
+        # Where most quoted lines have a writer's doubled quotes, the few that fail are malformed rows.
         return faults[True] <= faults[False] + (signs if 2 * signs >= quoted else 0)
 
     def _records(self, dialect: Dialect) -> Iterator[Cells | Malformed]:
@@ -162,12 +167,6 @@ class Delimited:
                 if dialect.spaced:
                     cells = [cell.lstrip(" ") for cell in cells]
             yield Malformed(name, number, self.file.undecodable) if BAD in line else (number, cells)
-
-
-_STRAY_QUOTE = (
-    'a quoted cell is not closed, or has text after its closing quote. Double the quotes inside a cell (""), '
-    "or give --no-quoting if quotes are plain text in this file."
-)
 
 
 class _Feed:
@@ -209,6 +208,6 @@ class _Feed:
 def _is_spaced(head: list[str], delimiter: str) -> bool:
     if delimiter in ("\t", " "):
         return False
-    outside_quotes = "".join("".join(head).split('"')[::2])
-    spaced = outside_quotes.count(delimiter + " ")
-    return 0 < spaced == outside_quotes.count(delimiter) - outside_quotes.count(delimiter + "\n")
+    outside_quotes = '"'.join("".join(head).split('"')[::2])
+    following = set(re.findall(f'{re.escape(delimiter)}(?=([^"\n]))', outside_quotes))
+    return following == {" "}

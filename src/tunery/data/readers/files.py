@@ -7,6 +7,7 @@ from itertools import chain
 from pathlib import Path
 from typing import Protocol
 
+from tunery.core.console import notice
 from tunery.core.errors import DataError
 from tunery.data.readers.base import Opened, Rows
 from tunery.data.readers.columnar import Parquet
@@ -40,9 +41,10 @@ class Files(Opened):
         self._readers = [_reader(path, source, evaluation) for path in files]
         prose = {isinstance(reader, Prose): path for reader, path in zip(self._readers, files, strict=True)}
         if len(prose) > 1:
+            text, records = prose[True], prose[False]
             raise DataError(
-                f"{source.path} has both running text ({prose[True].name}) and records ({prose[False].name}). "
-                f"Choose with a glob, as in '{prose[False].parent / ('*' + prose[False].suffix)}'."
+                f"{source.path} has both running text ({text.name}) and records ({records.name}). "
+                f"Choose with a glob, as in '{records.parent / ('*' + records.suffix)}'."
             )
         self.running_text = True in prose
 
@@ -86,4 +88,9 @@ def _reader(path: Path, source: Source, evaluation: bool) -> Reader:
     head = [line for line in file.head() if line.strip()]
     if head and all(map(is_object, head[:3])):
         return JsonFile(file, source.split, evaluation)
-    return Delimited(file, source) if source.delimiter or holds_table(head) else Prose(file)
+    if source.delimiter:
+        return Delimited(file, source)
+    if holds_table(head):
+        notice(f"{path} is read as a table. If it is running text, give --delimiter none.")
+        return Delimited(file, source)
+    return Prose(file)

@@ -1,6 +1,5 @@
 """Data sets of the `datasets` library: live objects, saved folders and hub ids."""
 
-import sys
 from collections.abc import Iterator, Mapping
 from pathlib import Path
 from typing import Any
@@ -14,13 +13,6 @@ from tunery.data.readers.live import Generated
 from tunery.data.readers.locate import HUB_PREFIX
 from tunery.data.rows import Row
 from tunery.settings.data import Source
-
-
-def is_dataset(value: Any) -> bool:
-    # Importing `datasets` takes seconds, and whoever holds one of its objects has done so already.
-    datasets = sys.modules.get("datasets")
-    kinds = ("Dataset", "DatasetDict", "IterableDataset", "IterableDatasetDict")
-    return isinstance(value, tuple(getattr(datasets, kind) for kind in kinds if hasattr(datasets, kind)))
 
 
 def is_dataset_folder(source: Source) -> bool:
@@ -60,8 +52,7 @@ def open_dataset(source: Source, data: Any, name: str, evaluation: bool) -> Open
     if hasattr(data, "__len__") and data.format["type"] != "custom":
         return _Stored(source, name, data)
     # A stream's rows, or those of a transform, are known only by running it.
-    plain = data if hasattr(data, "__len__") else data.with_format(None)
-    return Generated(source, name, lambda: map(without_padding, plain))
+    return Generated(source, name, lambda: data if hasattr(data, "__len__") else data.with_format(None))
 
 
 class _Stored(Opened):

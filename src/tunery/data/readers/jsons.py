@@ -4,6 +4,7 @@ import json
 import re
 from collections.abc import Iterator
 from functools import cached_property
+from itertools import islice
 from typing import IO, Any
 
 from pydantic_core import from_json
@@ -41,8 +42,9 @@ class JsonFile:
     def by_line(self) -> bool:
         """Whether each line stands alone, so that a broken one spoils only itself."""
         lines = [line for line in self.file.head() if line.strip(_PADDING)][:20]
-        if len(lines) < 2:
-            return False
+        if len(lines) < 2:  # there is only one, or they are too long to see the second
+            begins = self._named_lines and "".join(lines).startswith("{")
+            return begins and any(islice(filter(str.strip, self.file.records()), 1, None))
         first = lines[0].strip(_PADDING)
         if first.startswith("["):
             return first.endswith("]") and lines[1].startswith(("[", "{"))

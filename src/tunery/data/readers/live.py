@@ -2,17 +2,18 @@
 
 import hashlib
 import json
+import os
 import pickle
 import tempfile
+import weakref
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from functools import cached_property
 from itertools import islice
-from pathlib import Path
-from typing import Any
+from typing import IO, Any
 
-from tunery.core.errors import DataError, SettingError, TuneryError
+from tunery.core.errors import DataError, TuneryError
 from tunery.data.readers.base import Opened, Rows, as_row
-from tunery.data.readers.columnar import BATCH, batch_rows
+from tunery.data.readers.columnar import BATCH, batch_rows, is_dataset, without_padding
 from tunery.settings.data import Source
 
 
@@ -20,18 +21,9 @@ def open_object(source: Source) -> Opened:
     data = source.path
     if callable(data):
         return Generated(source, getattr(data, "__name__", "data").strip("<>"), data)
-    if hasattr(data, "__arrow_c_stream__"):  # pandas, Polars and Arrow tables
-        return Generated(source, "data", lambda: _frame_rows(data))
-    if isinstance(data, Mapping | bytes) or not isinstance(data, Iterable):
-        raise SettingError(
-            f"data: a {type(data).__name__} is not a source of rows. Give a file, folder, glob, hub id or "
-            "function, a list of rows, or settings that include path."
-        )
-    return (
-        Listed(source, "data", data)
-        if isinstance(data, Sequence)
-        else Generated(source, "data", lambda: data)
-    )
+    if isinstance(data, Sequence) and not isinstance(data, bytes):
+        return Listed(source, "data", data)
+    return Generated(source, "data", lambda: data)
 
 
 class Listed(Opened):
@@ -66,40 +58,45 @@ class Generated(Opened):
         yield self._spool[1]
 
     def _replay(self) -> Iterator[Any]:
-        with Path(self._spool[0].name, "rows").open("rb") as stream:
-            while stream.peek(1):
-                yield from pickle.load(stream)
+        spool, place = self._spool[0], 0
+        end = spool.seek(0, os.SEEK_END)
+        while place < end:
+            spool.seek(place)  # another reading may be under way
+            value = pickle.load(spool)
+            place = spool.tell()
+            yield value
 
     @cached_property
-    def _spool(self) -> tuple[tempfile.TemporaryDirectory[str], bytes]:
-        folder, digest = tempfile.TemporaryDirectory(prefix="tunery-rows-"), hashlib.sha256()
-        count = 0
+    def _spool(self) -> tuple[IO[bytes], bytes]:
+        spool = tempfile.TemporaryFile()  # noqa: SIM115  (it lives as long as this source)
+        weakref.finalize(self, spool.close)
+        digest, count = hashlib.sha256(), 0
         try:
-            values = self._produce()
-            if isinstance(values, str | Mapping) or not isinstance(values, Iterable):
-                raise DataError(
-                    f"{self.name} returned a {type(values).__name__}. It must yield or return rows."
-                )
-            with Path(folder.name, "rows").open("wb") as stream:
-                for value in islice(values, self.source.limit):
-                    # One at a time, since a generator may fill the same dict again for its next row.
-                    pickle.dump([value], stream)
-                    digest.update(_serialized(self.name, [value]))
-                    count += 1
+            # One at a time, since a generator may fill the same dict again for its next row.
+            for value in islice(_values(self.name, self._produce()), self.source.limit):
+                digest.update(_serialized(self.name, value))
+                pickle.dump(value, spool)
+                count += 1
+        except TuneryError:
+            raise
         except Exception as error:
-            folder.cleanup()
-            if isinstance(error, TuneryError):
-                raise
             raise DataError(
                 f"{self.name} failed at row {count + 1}: {type(error).__name__}: {error}"
             ) from error
-        return folder, digest.digest()
+        return spool, digest.digest()
 
 
-def _frame_rows(frame: Any) -> Iterator[dict[str, Any]]:
-    import pyarrow
+def _values(name: str, data: Any) -> Iterable[Any]:
+    if hasattr(data, "__arrow_c_stream__"):  # pandas, Polars and Arrow tables, which iterate over columns
+        import pyarrow
 
-    return batch_rows(pyarrow.table(frame).to_batches(BATCH))
+        return batch_rows(pyarrow.table(data).to_batches(BATCH))
+    if isinstance(data, str | bytes | Mapping) or not isinstance(data, Iterable):
+        raise DataError(
+            f"{name}: a {type(data).__name__} is not a series of rows. Give a list of rows, or a function "
+            "that yields them."
+        )
+    return map(without_padding, data) if is_dataset(data) else data
 
 
 def _batches(values: Iterable[Any], limit: int | None) -> Iterator[list[Any]]:
@@ -118,7 +115,7 @@ def _plain(value: Any) -> Any:
 _ENCODER = json.JSONEncoder(default=_plain, check_circular=False)
 
 
-def _serialized(name: str, values: list[Any]) -> bytes:
+def _serialized(name: str, values: Any) -> bytes:
     """Bytes that are equal for equal rows, which their pickles need not be."""
     try:
         return _ENCODER.encode(values).encode()

@@ -73,12 +73,9 @@ def find_files(where: str, split: str | None) -> tuple[str, list[Path]]:
 def _walk(folder: Path) -> list[Path]:
     """The files under `folder`. A hidden folder stands for all that is in it."""
     found = []
-    try:
-        for entry in folder.iterdir():
-            loops = entry.is_symlink() and folder.resolve().is_relative_to(entry.resolve())
-            found += _walk(entry) if entry.is_dir() and not _is_hidden(entry) and not loops else [entry]
-    except OSError as error:
-        raise DataError(f"Cannot read {folder}: {error.strerror}.") from error
+    for entry in folder.iterdir():
+        loops = entry.is_symlink() and folder.resolve().is_relative_to(entry.resolve())
+        found += _walk(entry) if entry.is_dir() and not _is_hidden(entry) and not loops else [entry]
     return found
 
 

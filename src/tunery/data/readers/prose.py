@@ -21,7 +21,7 @@ class Prose:
             if not ended and len(line) >= PIECE:
                 # Before a space is where tokenizers split anyway. Holding back at least one character
                 # keeps the halves of a CRLF together.
-                cut = line.rfind(" ", len(line) - 1000)
+                cut = line.rfind(" ", len(line) - PIECE // 2)
                 line, rest = line[:cut], line[cut:]
             yield self._bad(number) if BAD in line else Row(name, number, {"text": line})
             number += ended

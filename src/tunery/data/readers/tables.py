@@ -54,7 +54,7 @@ def find_header(file: str, sample: Sequence[Cells], setting: int | list[str] | N
         repeated = [cell.lower() for cell in first] == [name.lower() for name in setting]
         return _header(file, setting, line if repeated else 0, [])
     if setting == 0:
-        return _numbered(sample)
+        return _numbered(sample, 0)
     if setting is not None:
         for index, (line, cells) in enumerate(sample):
             if line == setting:
@@ -63,12 +63,20 @@ def find_header(file: str, sample: Sequence[Cells], setting: int | list[str] | N
 
     index = _after_titles(sample)
     (line, cells), below = sample[index], sample[index + 1 :]
-    if not _are_names(cells, [row for _, row in below if row != cells]):
+    named = _are_names(cells, [row for _, row in below if row != cells])
+    if named is None:
+        raise DataError(
+            f"{file}: line {line} could be the column names or a row of data. Give --header {line} if it "
+            "is the names, and --header 0 if there are none."
+        )
+    if not named:
         notice(f"{file} has no header, so its columns are named 1, 2, … If it has one, give --header {line}.")
-        return _numbered(sample)
+        # With no names to mark the table's start, only a blank line tells a title from a faulty row.
+        if not index or sample[index - 1][0] + 1 == line:
+            return _numbered(sample, 0)
     if index:
-        notice(f"{file}: the column names are on line {line}; the title above them is skipped.")
-    return _header(file, cells, line, below)
+        notice(f"{file}: the table starts on line {line}; the title above it is skipped.")
+    return _header(file, cells, line, below) if named else _numbered(sample[index:], line - 1)
 
 
 def table_rows(file: str, records: Iterable[Cells | Malformed], header: Header, remedy: str | None) -> Rows:
@@ -103,26 +111,25 @@ def _after_titles(sample: Sequence[Cells]) -> int:
     for index, (line, cells) in enumerate(sample[:-1][:20]):
         next_line, following = sample[index + 1]
         lone = _filled(cells) == 1 and filled > 1 and not (len(cells) == width > 1 and cells[-1])
-        # A title may have a comma in it, but then it is narrower than the table, or set apart from it.
+        # A title may have a comma in it, but then it is narrower than the table, or stands above its names.
         narrow = len(cells) < width or 2 * _filled(cells) < filled
-        apart = next_line > line + 1 and usual_names(following) > 0
+        apart = (next_line > line + 1 or _filled(cells) < _filled(following)) and usual_names(following) > 0
         if not (lone or ((narrow or apart) and not usual_names(cells))):
             return index
     return len(sample) - 1 if len(sample) <= 20 and usual_names(sample[-1][1]) else 0
 
 
-def _are_names(cells: list[str], below: list[list[str]]) -> bool:
-    """Whether a table's first record names its columns, or is one more of its rows."""
+def _are_names(cells: list[str], below: list[list[str]]) -> bool | None:
+    """Whether a table's first record names its columns or is one of its rows. None if the signs disagree."""
     columns = [[row[index] for row in below if row[index:] and row[index]] for index in range(len(cells))]
     pairs = [(cell, column) for cell, column in zip(cells, columns, strict=True) if cell]
     if 2 * usual_names(cells) > len(pairs):
         return True
+    wordy = any(_is_sentence(cell) for cell, _ in pairs) and not usual_names(cells)
     numeric = [cell for cell, column in pairs if column and all(map(_NUMBER.fullmatch, column))]
     if numeric:
-        return not all(map(_NUMBER.fullmatch, numeric))
-    if any(cell in column for cell, column in pairs):
-        return False
-    return usual_names(cells) > 0 or not any(_is_sentence(cell) for cell, _ in pairs)
+        return False if all(map(_NUMBER.fullmatch, numeric)) else None if wordy else True
+    return not wordy and not any(cell in column for cell, column in pairs)
 
 
 def _is_sentence(cell: str) -> bool:
@@ -143,11 +150,11 @@ def _header(file: str, cells: list[str], line: int, below: Sequence[Cells]) -> H
     return Header(names, line, spare)
 
 
-def _numbered(sample: Sequence[Cells]) -> Header:
+def _numbered(sample: Sequence[Cells], line: int) -> Header:
     width = _commonest(len(cells) for _, cells in sample)
     while width > 1 and not any(any(cells[width - 1 : width]) for _, cells in sample):
         width -= 1
-    return Header([str(index + 1) for index in range(width)], 0)
+    return Header([str(index + 1) for index in range(width)], line)
 
 
 def _filled(cells: list[str]) -> int:

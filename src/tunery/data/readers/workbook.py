@@ -6,13 +6,14 @@ import warnings
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
 from functools import cached_property
-from itertools import islice
+from itertools import filterfalse, islice
 from pathlib import Path
 from typing import Any
 
+from tunery.core.console import notice
 from tunery.core.errors import DataError, TuneryError
 from tunery.data.readers.base import Rows
-from tunery.data.readers.tables import SAMPLE, Cells, Header, find_header, is_blank, table_rows
+from tunery.data.readers.tables import SAMPLE, Cells, Header, find_header, is_blank, table_rows, usual_names
 from tunery.data.rows import Malformed
 from tunery.settings.data import Reading
 
@@ -38,15 +39,17 @@ class Workbook:
     def _sheet(self) -> str:
         with self._open(results=False) as book:
             names = [sheet.title for sheet in book.worksheets]
-            filled = [
-                sheet.title
-                for sheet in book.worksheets
-                if sheet.sheet_state == "visible"
-                and any(cell.value is not None for row in _cells(sheet) for cell in row)
-            ]
+            tops = {sheet.title: _top(sheet) for sheet in book.worksheets if sheet.sheet_state == "visible"}
+        filled = [name for name, top in tops.items() if top]
         wanted = self.settings.sheet
-        if wanted is None and len(filled) <= 1:
-            return (filled or names)[0]
+        if wanted is None:
+            if len(filled) <= 1:
+                return (filled or names)[0]
+            # Notes and legends are not tables with the names that training data has.
+            tables = [name for name in filled if any(usual_names(row) > 1 for row in tops[name])]
+            if len(tables) == 1:
+                notice(f"{self.path}: reading the sheet '{tables[0]}'. --sheet chooses another.")
+                return tables[0]
         for name in names:
             if wanted is not None and name.strip().lower() == wanted.strip().lower():
                 return name
@@ -92,6 +95,11 @@ class Workbook:
 def _cells(sheet: Any) -> Iterator[tuple[Any, ...]]:
     sheet.reset_dimensions()  # some programs state a wrong size, which would cut the table short
     return sheet.iter_rows()
+
+
+def _top(sheet: Any) -> list[list[str]]:
+    rows = ([_text(cell) for cell in row] for row in _cells(sheet))
+    return list(islice(filterfalse(is_blank, rows), 10))
 
 
 def _text(cell: Any) -> str:
