@@ -11,7 +11,7 @@ from tunery.report.folders import Series
 
 WIDTH, HEIGHT = 360, 200
 LEFT, RIGHT, TOP, BOTTOM = 50, 344, 10, 176
-MOST_POINTS = 300
+MOST_POINTS = 150
 MOST_DOTS = 30
 
 Floats = NDArray[np.float64]

@@ -1,9 +1,11 @@
 """ClearML: one task for a run, and an output model for each folder."""
 
+import json
 import os
 from typing import Any, ClassVar
 
 from clearml import OutputModel, Task
+from clearml.config import get_offline_dir
 
 from tunery.core.observer import Saved
 from tunery.trackers.base import TRUE, Job, LogModel, Table, Tracker, model_name
@@ -31,7 +33,7 @@ class ClearML(Tracker):
 
     def model(self, model: Saved) -> None:
         name = model_name(model)
-        OutputModel(task=self._task, name=name, framework="PyTorch").update_weights_package(
+        _NewModel(task=self._task, name=name, framework="PyTorch").update_weights_package(
             weights_path=str(model.path),
             target_filename=name,
             iteration=model.step,
@@ -48,6 +50,10 @@ class ClearML(Tracker):
             self._task.mark_failed(force=True)
 
 
+class _NewModel(OutputModel):
+    published = False  # offline, ClearML 2.1 raises AttributeError when it looks this up
+
+
 class _Nothing(dict[str, bool]):
     """Says no to every framework. A plain False would still upload the repository's uncommitted changes."""
 
@@ -58,17 +64,30 @@ class _Nothing(dict[str, bool]):
 def _start(job: Job) -> Task:
     Task.set_random_seed(None)  # it would reseed torch
     Task._report_subprocess_enabled = False  # it would fork a process that holds threads and devices
+    earlier = _offline_task(job.id)
     # Off the main thread, ClearML cannot take over the signals that make a run save and stop.
-    return Task.init(
+    task = Task.init(
         project_name=os.environ.get("CLEARML_PROJECT", "tunery"),
         task_name=os.environ.get("CLEARML_TASK", job.name),
         reuse_last_task_id=job.id or False,
-        continue_last_task=0 if job.id else False,  # a number is an offset to the steps that we report
+        continue_last_task=bool(job.id),
         auto_connect_frameworks=_Nothing(detect_repository=False),
         auto_connect_arg_parser=False,
         auto_connect_streams=False,
         auto_resource_monitoring=False,
     )
+    task.set_initial_iteration(0)  # it would add the last iteration to the steps that we report
+    if earlier:  # offline, going on with a task keeps its metrics and forgets the rest
+        task.set_name(earlier["name"])
+        task._offline_output_models[:0] = earlier["offline_output_models"]
+    return task
+
+
+def _offline_task(task_id: str | None) -> dict[str, Any] | None:
+    if not (task_id and Task.is_offline()):
+        return None
+    path = get_offline_dir(task_id) / "task.json"
+    return json.loads(path.read_text(encoding="utf-8")) if path.exists() else None
 
 
 TRACKER = ClearML

@@ -20,7 +20,7 @@ from tunery.checkpoints.staging import link_or_copy
 from tunery.core.console import notice, warn
 from tunery.core.observer import Observer, Saved
 from tunery.core.types import Event
-from tunery.trackers.base import Job, Table, Tracker
+from tunery.trackers.base import Job, Table, Tracker, model_name
 from tunery.trackers.ledger import Ledger, past_events
 from tunery.trackers.secrets import without_secrets
 
@@ -45,6 +45,7 @@ class Relay(Observer):
         self._retry_at = 0.0
         self._warned: set[str] = set()
         self._models = 0
+        self._unsent: list[str] = []
         self._failed = False
 
         # The start is awaited, as an SDK may ask the user to log in.
@@ -87,8 +88,7 @@ class Relay(Observer):
                 return
 
     def _work(self) -> None:
-        with self._guard("the start of the run"):
-            self._connect()
+        self._catch_up()
         self._started.set()
         while (item := self._inbox.get()) is not None:
             if isinstance(item, Saved):
@@ -99,6 +99,8 @@ class Relay(Observer):
         self._catch_up(now=True)
         if self._tracker is None or self._owed:
             warn(f"{self._name} lacks the steps after {max(self._ledger.step, 0)}. metrics.jsonl has them.")
+        if self._unsent:
+            warn(f"{self._name} lacks these models: {', '.join(self._unsent)}.")
         if self._tracker is not None:
             with self._guard("the end of the run", "the run folder is complete"):
                 self._tracker.close(self._failed)
@@ -117,14 +119,19 @@ class Relay(Observer):
     def _catch_up(self, now: bool = False) -> None:
         if not now and time.monotonic() < self._retry_at:
             return
-        with self._guard("the metrics" if self._tracker else "the start of the run"):
+        what = "the metrics" if self._tracker else "the start of the run"
+        with self._guard(what, "training goes on, and it is tried again"):
             tracker = self._connect()
+            self._started.set()  # the run need not wait for a long history to be sent
             while self._owed:
                 if not self._ledger.has(event := self._owed[0]):
                     self._send(tracker, event)
                     self._ledger.add(event)
                     self._ledger.write(self._ledger_path)
                 self._owed.popleft()
+            self._retry_at = 0.0
+            return
+        self._retry_at = time.monotonic() + RETRY_SECONDS
 
     def _send(self, tracker: Tracker, event: Event) -> None:
         if values := _values(event):
@@ -135,20 +142,21 @@ class Relay(Observer):
 
     def _upload(self, model: Saved) -> None:
         self._catch_up(now=model.final)
+        self._unsent.append(model_name(model))
         with self._guard(_title(model), "it is not sent again"):
             # A try can take minutes in an outage, while snapshots would pile up on the disk.
             if self._tracker is None or (self._owed and not model.final):
                 raise ConnectionError("it is out of reach")
             self._tracker.model(model)
+            self._unsent.pop()
         shutil.rmtree(model.path, ignore_errors=True)
 
     @contextmanager
-    def _guard(self, what: str, outcome: str = "training goes on, and it is tried again") -> Iterator[None]:
+    def _guard(self, what: str, outcome: str) -> Iterator[None]:
         """Turn a failure into a warning, one for each `what` in a run."""
         try:
             yield
         except (Exception, SystemExit) as error:
-            self._retry_at = time.monotonic() + RETRY_SECONDS
             if what not in self._warned:
                 self._warned.add(what)
                 cause = without_secrets(f"{type(error).__name__}: {error}")[:500]

@@ -20,7 +20,7 @@ class Wandb(Tracker):
 
     def __init__(self, job: Job) -> None:
         self._ours = wandb.run is None  # a sweep or a script may have opened one
-        self._run = _start(job) if self._ours else wandb.run
+        self._run = wandb.run or _start(job)
         self.id = self._run.id
         self._artifact = "model-" + re.sub(r"[^A-Za-z0-9_.-]", "-", job.name)[:100]
         self._run.config.update(job.settings, allow_val_change=True)

@@ -1,0 +1,111 @@
+import json
+import os
+import tempfile
+from pathlib import Path
+
+import pytest
+import torch
+import transformers
+from tiny_models import TEMPLATE, chat_rows, write_jsonl
+
+import tunery
+
+KEY = "0123456789abcdef" * 2 + "01234567"
+
+
+@pytest.fixture(autouse=True)
+def offline(tmp_path, monkeypatch):
+    """Every SDK works offline, in this test's folder, with a key that must not reach the run folder."""
+    for name in list(os.environ):
+        if name.startswith(("WANDB_", "CLEARML_", "TRAINS_", "MLFLOW_", "DVC", "HF_DVCLIVE", "HF_MLFLOW")):
+            monkeypatch.delenv(name)
+    home = tmp_path / "home"
+    home.mkdir()
+    variables = {
+        **dict.fromkeys(("HOME", "XDG_CACHE_HOME", "XDG_CONFIG_HOME", "XDG_DATA_HOME", "TMPDIR"), home),
+        "WANDB_MODE": "offline",
+        "WANDB_ERROR_REPORTING": "false",
+        "WANDB_SILENT": "true",
+        "WANDB_API_KEY": KEY,
+        "CLEARML_OFFLINE_MODE": "1",
+        "CLEARML_CACHE_DIR": tmp_path / "clearml",
+        "CLEARML_API_ACCESS_KEY": KEY,
+        "CLEARML_API_SECRET_KEY": KEY,
+        "MLFLOW_DISABLE_TELEMETRY": "true",
+        "MLFLOW_TRACKING_URI": f"sqlite:///{tmp_path / 'mlflow.db'}",
+        "MLFLOW_TRACKING_TOKEN": KEY,
+        "DVC_NO_ANALYTICS": "1",
+        "DVC_STUDIO_OFFLINE": "true",
+        "DVC_SITE_CACHE_DIR": home / "dvc",
+    }
+    for name, value in variables.items():
+        monkeypatch.setenv(name, str(value))
+    monkeypatch.setattr(tempfile, "tempdir", str(home))
+    monkeypatch.chdir(tmp_path)
+
+
+@pytest.fixture
+def recipe(tiny, tmp_path):
+    """Four steps, with a checkpoint, an evaluation and samples after every second one."""
+    data = str(write_jsonl(tmp_path / "rows.jsonl", chat_rows(4)))
+    return {
+        "model": str(tiny()),
+        "data": data,
+        "out": str(tmp_path / "runs" / "my run"),
+        "steps": 4,
+        "batch_size": 2,
+        "lr": 1e-2,
+        "max_new_tokens": 2,
+        "save": {"every": 2, "keep": 1},
+        "eval": {"data": {"held": data}, "every": 2, "samples": 1},
+    }
+
+
+@pytest.fixture
+def broken_run(recipe):
+    """Stop after step 2, move the folder, and resume. Returns the folder's new place."""
+
+    def run(**keys):
+        def stop(step):
+            return "stop" if step.number == 2 else None
+
+        tunery.train(**{**recipe, **keys}, callbacks=[stop])
+        folder = Path(recipe["out"]).rename(Path(recipe["out"]).with_name("moved"))
+        tunery.resume(folder, callbacks=[])
+        assert not (folder / "checkpoints" / "step-2").exists(), "rotation should have deleted it"
+        assert not [
+            path for path in folder.rglob("*") if path.is_file() and KEY.encode() in path.read_bytes()
+        ]
+        assert not list(folder.glob("trackers/.*")), "snapshots were left behind"
+        return folder
+
+    return run
+
+
+@pytest.fixture
+def losses():
+    def read(folder):
+        events = map(json.loads, (folder / "metrics.jsonl").read_text().splitlines())
+        found = [(e["step"], pytest.approx(e["loss"])) for e in events if e["event"] == "train"]
+        assert [step for step, _ in found] == [1, 2, 3, 4]
+        return found
+
+    return read
+
+
+@pytest.fixture
+def check_models():
+    """A checkpoint and the final model each load, with their tokenizer, from what a tracker holds."""
+
+    def logits(folder):
+        tokenizer = transformers.AutoTokenizer.from_pretrained(folder, local_files_only=True)
+        model = transformers.AutoModelForCausalLM.from_pretrained(folder, local_files_only=True)
+        assert tokenizer.chat_template == TEMPLATE
+        return model(tokenizer("Say red", return_tensors="pt").input_ids).logits
+
+    def check(run, checkpoint, final):
+        assert not (Path(checkpoint) / "state").exists()
+        assert torch.equal(logits(final), logits(run / "model"))
+        assert not torch.allclose(logits(checkpoint), logits(final))
+
+    return check

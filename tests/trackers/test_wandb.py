@@ -1,0 +1,85 @@
+import json
+import shutil
+import struct
+
+import pytest
+
+import tunery
+
+
+@pytest.fixture
+def wandb():
+    sdk = pytest.importorskip("wandb")
+    yield sdk
+    sdk.teardown()  # it keeps a helper process, and the environment that it first saw
+
+
+def records(folder, kind):
+    """Records of the offline runs, which are what `wandb sync` would upload. The format is LevelDB's log."""
+    from wandb.proto.wandb_internal_pb2 import Record
+
+    found, block = [], 32768
+    for path in sorted(folder.glob("wandb/offline-run-*/*.wandb"), key=lambda path: path.stat().st_mtime_ns):
+        data, at, pending = path.read_bytes(), 7, b""
+        while at + 7 <= len(data):
+            if block - at % block < 7:
+                at += block - at % block
+                continue
+            _, length, part = struct.unpack_from("<IHB", data, at)
+            pending, at = pending + data[at + 7 : at + 7 + length], at + 7 + length
+            if part in (1, 4):  # whole, or last
+                found.append(Record.FromString(pending))
+                pending = b""
+    return [getattr(record, kind) for record in found if record.HasField(kind)]
+
+
+def history(folder):
+    return [
+        {item.key or item.nested_key[0]: json.loads(item.value_json) for item in row.item}
+        for row in records(folder, "history")
+    ]
+
+
+def unpack(artifact, folder):
+    folder.mkdir()
+    for entry in artifact.manifest.contents:
+        shutil.copyfile(entry.local_path, folder / entry.path)
+    return folder
+
+
+def test_a_resumed_run_is_one_run_whose_artifacts_load_alone(
+    wandb, broken_run, losses, check_models, tmp_path, monkeypatch
+):
+    monkeypatch.setenv("WANDB_PROJECT", "pets")
+    monkeypatch.setenv("WANDB_LOG_MODEL", "checkpoint")
+    run = broken_run(trackers=["wandb"])
+
+    starts = records(tmp_path, "run")
+    assert len({start.run_id for start in starts}) == 1
+    assert {(start.project, start.display_name) for start in starts} == {("pets", "my run")}
+    config = [item for record in records(tmp_path, "config") for item in record.update]
+    assert ("batch_size", "2") in [(item.key, item.value_json) for item in config]
+    rows = history(tmp_path)
+    assert [(row["train/global_step"], row["train/loss"]) for row in rows if "train/loss" in row] == losses(
+        run
+    )
+    for key in ("eval/held/loss", "samples/held"):
+        assert [row["train/global_step"] for row in rows if key in row] == [0, 2, 4]
+    assert not records(tmp_path, "output_raw") and not records(tmp_path, "environment")
+
+    models = [artifact for artifact in records(tmp_path, "artifact") if artifact.type == "model"]
+    assert {artifact.name for artifact in models} == {"model-my-run"}
+    named = {alias: artifact for artifact in models for alias in artifact.aliases}
+    assert named["epoch_1.0"] is named["checkpoint_global_step_2"]
+    check_models(
+        run, unpack(named["epoch_1.0"], tmp_path / "a"), unpack(named["final_model"], tmp_path / "b")
+    )
+
+
+def test_a_run_that_the_user_opened_is_used_and_left_open(wandb, recipe, tmp_path):
+    with wandb.init(id="mine", settings=wandb.Settings(x_disable_stats=True, x_disable_meta=True)) as mine:
+        tunery.train(**recipe, trackers=["wandb"])
+        assert wandb.run is mine
+    assert {start.run_id for start in records(tmp_path, "run")} == {"mine"}
+    assert sum("train/loss" in row for row in history(tmp_path)) == 4
+    assert not [artifact for artifact in records(tmp_path, "artifact") if artifact.type == "model"]
