@@ -20,6 +20,7 @@ _RESERVED = {
     *("conversation", "conversations", "messages", "tools", "chat_template", "add_generation_prompt"),
     *("continue_final_message", "tokenize", "return_assistant_tokens_mask", "sanitize_control_tokens"),
 }
+_TOOLS = "the tools"
 _CACHED = 4096
 
 
@@ -112,11 +113,21 @@ class Chat:
         ids = [self.tokenizer.eos_token_id, *(added.get(end) for end in self.end_tokens())]
         return [token for token in dict.fromkeys(ids) if token is not None]
 
+    def thinking_is_off(self, template_args: Args) -> bool:
+        """Whether `enable_thinking` would change the generation prompt."""
+        question = [{"role": "user", "content": "?"}]
+        try:
+            on = self.render(question, None, True, {**template_args, "enable_thinking": True})
+            return on != self.render(question, None, True, template_args)
+        except RowError:
+            return False
+
     def turn(
         self, messages: Sequence[Message], tools: list[Tool] | None = None, template_args: Args | None = None
     ) -> Turn:
         """The last message, an assistant's, as it follows the generation prompt of those before it."""
-        *history, message = messages
+        history = messages[:-1]
+        message = {key: value for key, value in messages[-1].items() if key != "name"}  # no prompt names it
         prompt = self.render(history, tools, True, template_args)
         layout = self._layout(bool(tools), template_args)
         return Turn(prompt, layout.answer(history, message, tools, prompt), layout.ending_of(message).token)
@@ -131,13 +142,18 @@ class Chat:
             omitted = self._omitted(outline, bool(tools), template_args)
             if len(self._omissions) < _CACHED:
                 self._omissions[key] = omitted
+        if omitted == _TOOLS:
+            raise RowError(
+                "the chat template leaves out the tools. Give a `template` that prints them, "
+                "or move them into the system prompt with a `format` function."
+            )
         if omitted:
             raise RowError(f"the chat template leaves out {omitted}. {_REMEDY}")
 
     def _omitted(self, outline: Sequence[tuple[str, bool, int]], with_tools: bool, args: Args | None) -> str:
         # Users' text may be trimmed, escaped or occur twice, so a chat of the same outline stands in for it.
         tools = [probe_tool("ProbeTool")] if with_tools else None
-        wanted = {"ProbeTool": (-1, "the tools")} if with_tools else {}
+        wanted = {"ProbeTool": (-1, _TOOLS)} if with_tools else {}
         messages: list[Message] = []
         for i, (role, has_content, calls) in enumerate(outline):
             message: Message = {"role": role, "content": f"Probe{i}Text" if has_content else ""}

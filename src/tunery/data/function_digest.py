@@ -48,9 +48,9 @@ def _describe(value: Any, seen: list[Any]) -> Any:
         return value.co_code, value.co_exceptiontable, names, _describe(value.co_consts, seen)
     if isinstance(value, ModuleType) and value.__name__ in _PURE:
         return "module", value.__name__
-    home = sys.modules.get(getattr(value, "__module__", ""))
-    if home and home.__name__ in _PURE and getattr(home, getattr(value, "__name__", ""), None) is value:
-        return home.__name__, value.__name__
+    home, name = getattr(value, "__module__", ""), getattr(value, "__name__", "")
+    if home in _PURE and getattr(sys.modules[home], name, None) is value:
+        return home, name
     if isinstance(value, FunctionType):
         if value in seen:
             return "again", seen.index(value)

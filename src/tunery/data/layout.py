@@ -50,7 +50,7 @@ class Ending:
 
 
 class Layout:
-    """One template under one set of arguments. `tokens` are the vocabulary's added tokens that it may print."""
+    """One template under one set of arguments. `tokens` are the added tokens that it may print."""
 
     def __init__(self, render: Render, tools: bool, eos: str, tokens: Collection[str]) -> None:
         self._render, self._eos, self._tokens = render, eos, tokens
@@ -77,7 +77,7 @@ class Layout:
 
     def _split_header(self, after_user: str, before_answer: str) -> None:
         """Compare the text between a question and its answer in the generation prompt and in a whole chat."""
-        shared = len(os.path.commonprefix([after_user, before_answer]))
+        shared = len(os.path.commonprefix([after_user, before_answer]))  # noqa: RUF071 (text, not paths)
         for marker in self._marker.finditer(after_user):
             if marker.start() < shared < marker.end():
                 shared = marker.start()
@@ -90,18 +90,14 @@ class Layout:
         self._header = before_answer[:shared] + self._in_its_place
 
     def _text_ending(self, tail: str, after_user: str) -> Ending:
-        run: list[re.Match[str]] = []
-        for marker in self._marker.finditer(tail):
-            if run and marker.start() != run[-1].end():
-                break
-            run.append(marker)
-        if not run:
+        markers = list(self._marker.finditer(tail))
+        if not markers:
             opener = self._next_opener([_USER, _ANSWER, {"role": "user", "content": _NEXT}], tail)
             return Ending(opener or self._eos, tail[len(tail.rstrip()) :])
-        # Of several adjacent tokens, the first may only close a block inside the turn.
+        # Of several, the first may only close a block inside the turn, and the last may close the whole chat.
         closes_user = self._marker.match(after_user)
-        ends = (self._eos, closes_user and closes_user.group())
-        end = next((marker for marker in run if marker.group() in ends), run[0])
+        likely = [m for m in markers if m.group() in (self._eos, closes_user and closes_user.group())]
+        end = (likely or [m for m in markers if m.group() in self._tokens] or markers)[0]
         return Ending(end.group(), tail[end.end() :])
 
     def _next_opener(self, messages: list[Message], tail: str) -> str | None:

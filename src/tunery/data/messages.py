@@ -9,7 +9,7 @@ from typing import Any
 from tunery.core.errors import DataError
 
 Message = dict[str, Any]
-"""`role` and `content` (text), and perhaps `reasoning_content`, `tool_calls`, `tool_call_id`, `name`, `weight`."""
+"""`role` and `content`; perhaps `reasoning_content`, `tool_calls`, `tool_call_id`, `name` and `weight`."""
 Tool = dict[str, Any]
 
 _ROLES = {
@@ -77,7 +77,8 @@ def read_messages(value: Any, field: str = "messages") -> list[Message]:
     """OpenAI or ShareGPT messages. Calls and their results get ids where they lack them, as templates ask."""
     items = as_json(value, field, list, "a list of messages")
     messages = [_message(item, f"{field}[{i}]") for i, item in enumerate(items)]
-    count, waiting = 0, []
+    count = 0
+    waiting: list[str] = []
     for message in messages:
         if message["role"] == "tool" and waiting:
             answered = message.setdefault("tool_call_id", waiting[0])

@@ -156,7 +156,7 @@ class Shapes:
         row = apply_format(self.format, fields)
         if not isinstance(row, dict):
             return None if row is None else [row]
-        if (shape := self._shape or self._choose(list(row))) is None:
+        if (shape := self._shape_of(row)) is None:
             raise RowError(self._no_shape(list(row)))
         cells = self._cells(row, shape)
         values = [cells.need(role, column) for role, column in shape.required]
@@ -171,6 +171,11 @@ class Shapes:
         named = self._columns.spelled | {fold(cells.name(role)) for role in ("prompt", "completion")}
         bare = {"prompt", "completion"} <= named and not any(isinstance(value, list) for value in values)
         return [conversation(_pair(cells), cells, self._system, bare and not cells.get("reasoning"))]
+
+    def _shape_of(self, row: dict[str, Any]) -> _Shape | None:
+        """The source's shape, unless `format` gave this row another. No broken chat passes for a text."""
+        own = self._choose([name for name in row if row[name] is not None]) if self.format else None
+        return own if own and own.kind != "text" else self._shape or self._choose(list(row))
 
     def _cells(self, row: dict[str, Any], shape: _Shape) -> Cells:
         """The row's roles. The required ones stay with the columns that `detect` announced."""
@@ -214,14 +219,14 @@ class Shapes:
         if absent := self._columns.absent(names):
             return f"`columns` names {_listing(absent)}, which is not there. {has} Name one of those."
         roles = self._columns.match(names)
-        prompt = (roles.get("prompt") or roles.get("text") or [None])[0]
-        completion = (roles.get("completion") or [None])[0]
+        prompt = (roles.get("prompt") or roles.get("text") or [""])[0]
+        completion = (roles.get("completion") or [""])[0]
         others = iter([name for name in names if name not in (prompt, completion)])
         prompt = prompt or next(others, "COLUMN")
         pair = flags(prompt=prompt, completion=completion or next(others, "COLUMN"))
         return (
-            f"cannot tell what to train on. {has} Say which is the prompt and which the answer, as in {pair}; "
-            f"or give {flags(text=prompt)} to train on one column as plain text; or give a `format` function."
+            f"cannot tell what to train on. {has} Name the prompt and the answer, as in {pair}; "
+            f"or give {flags(text=prompt)} to train on one column alone; or give a `format` function."
         )
 
 

@@ -97,27 +97,16 @@ class SupervisedEncoder:
                 continue  # `encode` reports it
 
     def _cautions(self, chats: list[Conversation]) -> Iterator[str]:
-        ends = self.chat.end_tokens()
-        if ends and ends[0] not in self.chat.tokenizer.get_added_vocab():
-            yield f"it ends answers with {ends[0]}, which is not one token: for generation to stop, add it to `new_tokens`"
-        elif ends and self._new_eos and self._new_eos not in ends:
-            yield f"it ends answers with {ends[0]}, so `eos_token` is not trained: give a `template` that prints it"
-        thinks = (
-            c
-            for c in chats
-            if any("reasoning_content" in m or "</think>" in m["content"] for m in c.messages)
-        )
-        if chat := next(thinks, None):
-            question = [{"role": "user", "content": "?"}]
-            try:
-                prompts = [
-                    self.chat.render(question, None, True, {**chat.template_args, **switch})
-                    for switch in ({}, {"enable_thinking": True})
-                ]
-            except RowError:
-                return
-            if prompts[0] != prompts[1]:
-                yield "the rows reason but the prompt has thinking off: set template_args to {enable_thinking: true}"
+        """What works, but probably not as the user means it."""
+        if ends := self.chat.end_tokens():
+            ending = f"it ends answers with {ends[0]}"
+            if ends[0] not in self.chat.tokenizer.get_added_vocab():
+                yield f"{ending}, which is not one token: add it to `new_tokens`, or generation cannot stop"
+            elif self._new_eos and self._new_eos not in ends:
+                yield f"{ending}, so `eos_token` is not trained: give a `template` that prints it"
+        reasoned = next((chat for chat in chats if any(map(_has_reasoning, chat.messages))), None)
+        if reasoned and self.chat.thinking_is_off(reasoned.template_args):
+            yield "the rows reason, but the prompt has thinking off: set enable_thinking in `template_args`"
 
     def encode(self, rows: Sequence[Row]) -> list[Kept | Dropped | Malformed]:
         planned = [self._plan_row(row) for row in rows]
@@ -219,9 +208,7 @@ class SupervisedEncoder:
                 text = text + codec.after
         if self._append_eos and text[-1:] != [self._eos]:
             if self._eos is None:
-                raise SettingError(
-                    "The tokenizer has no end token. Give an `eos_token`, or turn off `append_eos`."
-                )
+                raise SettingError("The tokenizer has no end token. Give `eos_token` or --no-append-eos.")
             text = [*text, self._eos]
         return prompt, text
 
@@ -231,9 +218,8 @@ class SupervisedEncoder:
             reason = f"{longest} tokens are more than max_length ({limit})"
             if self._long_rows == "drop":
                 return Dropped(row.file, row.line, f"{reason}, and long_rows is drop")
-            raise DataError(
-                f"{row.file}, line {row.line}: {reason}. Raise max_length, or set long_rows to truncate or drop."
-            )
+            remedy = "Raise max_length, or set long_rows to truncate or drop."
+            raise DataError(f"{row.file}, line {row.line}: {reason}. {remedy}")
         kept: list[Tokens] = []
         info: dict[str, Any] = {}
         for part in parts:
@@ -247,9 +233,10 @@ class SupervisedEncoder:
                 info = next(
                     (answer for answer in reversed(part.answers) if answer["prompt_length"] < limit), {}
                 )
+        if not kept and longest > limit:
+            return Dropped(row.file, row.line, f"the prompt fills max_length ({limit}), so no answer is left")
         if not kept:
-            filled = f"the prompt fills max_length ({limit}), which leaves no answer to train on"
-            return Dropped(row.file, row.line, filled if longest > limit else "no token is left to predict")
+            return Dropped(row.file, row.line, "nothing to predict: it is one token long, or all masked")
         if self._keep_columns:
             info = {**info, "columns": json_safe(row.fields)}
         example = Example(tuple(kept), info)
@@ -266,6 +253,11 @@ def json_safe(fields: dict[str, Any]) -> dict[str, Any]:
         except (TypeError, ValueError):
             continue
     return safe
+
+
+def _has_reasoning(message: Message) -> bool:
+    thinks = "reasoning_content" in message or "</think>" in message["content"]
+    return message["role"] == "assistant" and thinks
 
 
 def _is_trained(message: Message) -> bool:

@@ -14,6 +14,7 @@ from tunery.core.errors import SettingError
 from tunery.settings.recipe import Recipe
 
 _OURS = "{#- tunery: for a model without a chat template -#}"
+_BOS = "{{ bos_token }}"
 # The prompt ends at the colon, so that the answer's first word keeps its leading space, as in running text.
 _CHAT = r"""
 {%- if tools %}{{ 'Tools: ' + tools | tojson + '\n\n' }}{% endif %}
@@ -48,7 +49,7 @@ def prepare_tokenizer(tokenizer: Any, recipe: Recipe) -> Any:
         tokenizer.chat_template = _read_template(recipe.template, tokenizer)
     elif not has_own_template(tokenizer) and tokenizer.eos_token:
         bos = recipe.add_special_tokens and tokenizer.bos_token_id in _added_around(tokenizer)[0]
-        tokenizer.chat_template = _OURS + ("{{ bos_token }}" if bos else "") + _CHAT
+        tokenizer.chat_template = _OURS + (_BOS if bos else "") + _CHAT
     return tokenizer
 
 
@@ -60,7 +61,10 @@ def has_own_template(tokenizer: Any) -> bool:
 def with_plain_template(tokenizer: Any) -> Any:
     """A copy to save with a base model that learned plain completions: its prompt is the user's bare text."""
     tokenizer = copy.deepcopy(tokenizer)
-    tokenizer.chat_template = tokenizer.chat_template.replace(_CHAT, _PLAIN)
+    # SentencePiece puts a space before a text, but may not after a BOS that the template prints.
+    split = tokenizer.tokenize
+    spaced = _BOS in tokenizer.chat_template and split(tokenizer.bos_token + "a")[1:] != split("a")
+    tokenizer.chat_template = tokenizer.chat_template.replace(_CHAT, "{{ ' ' }}" * spaced + _PLAIN)
     return tokenizer
 
 
