@@ -1,8 +1,10 @@
 """From a source's rows to its store: read, encode and write in chunks, accounting for every row."""
 
+import gc
 from collections import deque
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
+from contextlib import contextmanager
 from dataclasses import dataclass
 from functools import partial
 from itertools import chain, islice
@@ -65,7 +67,7 @@ def prepare_stream(opened: Opened, encoder: StreamEncoder, *, bad_rows: BadRows)
     digest, files = opened.digest(), [str(file) for file in opened.files]
 
     def write(path: Path) -> None:
-        with Writer(path) as writer, _progress(opened.name) as progress:
+        with Writer(path) as writer, _progress(opened.name) as progress, _light_collections():
             reading = _Reading(opened, encoder, partial(progress.advance, progress.task_ids[0]))
             for outcome in encoder.stream(reading.chunks()):
                 _record(outcome, writer, bad_rows)
@@ -175,6 +177,22 @@ def _refuse_empty(store: Store) -> None:
             f"No example is left in {store.name}: {len(dropped):,} of {store.account.rows:,} rows "
             f"were dropped{commonest(dropped)}"
         )
+
+
+@contextmanager
+def _light_collections() -> Iterator[None]:
+    """Keep the garbage collector off the objects that exist already.
+
+    Short rows set it off often, and walking all that transformers imports took a third of the time.
+    """
+    ours = gc.get_freeze_count() < 1000  # Python may freeze a few itself; more are the program's doing
+    if ours:
+        gc.freeze()
+    try:
+        yield
+    finally:
+        if ours:
+            gc.unfreeze()
 
 
 def _progress(name: str) -> Progress:
