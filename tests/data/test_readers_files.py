@@ -419,3 +419,8 @@ def test_text_that_only_resembles_another_alphabet_is_not_garbled(read):
     text = "오늘은 날씨가 정말 좋습니다. 함께 공원에 산책하러 갑시다.\n" * 20
     with pytest.raises(DataError, match="--encoding cp949: '오늘은"):
         read("a.txt", text.encode("cp949"))
+
+
+def test_an_unreadable_header_is_reported_and_not_passed_over(read):
+    rows = read("a.csv", b"demande,r\xe9ponse\nhi,ho\nyes,no\n")
+    assert (rows[0].line, "--encoding" in rows[0].reason) == (1, True)

@@ -7,7 +7,7 @@ import re
 import zlib
 from collections.abc import Iterator
 from contextlib import contextmanager
-from functools import cached_property, partial
+from functools import cached_property
 from pathlib import Path
 from typing import IO, cast
 
@@ -89,19 +89,19 @@ class TextFile:
         with self._open(newline) as stream:
             yield stream
 
-    def lines(self, limit: int = MAX_RECORD + 1) -> Iterator[str]:
+    def lines(self, limit: int) -> Iterator[str]:
         """Lines that end in "\\n", but for the last. One of over `limit` characters comes in pieces."""
         with self.open() as stream:
-            for line in iter(partial(stream.readline, limit), ""):
-                yield line[:-2] + "\n" if "\r" in line and line.endswith("\r\n") else line
+            while line := stream.readline(limit):
+                yield line.replace("\r\n", "\n")
 
     def records(self) -> Iterator[str]:
         """Whole lines, but only the start of one that is longer than `MAX_RECORD`."""
-        lines = self.lines()
-        for line in lines:
-            yield line
-            while len(line) > MAX_RECORD and not line.endswith("\n"):
-                line = next(lines, "")
+        with self.open() as stream:
+            while line := stream.readline(MAX_RECORD + 2):
+                yield line.replace("\r\n", "\n")
+                while line and line[-1] != "\n":
+                    line = stream.readline(_HEAD)
 
     def head(self) -> list[str]:
         """The first lines, to detect a layout from. The first may be cut short."""

@@ -44,7 +44,7 @@ class JsonFile:
         lines = [line for line in self.file.head() if line.strip(_PADDING)][:20]
         if len(lines) < 2:  # there is only one, or they are too long to see the second
             begins = self._named_lines and "".join(lines).startswith("{")
-            return begins and any(islice(filter(str.strip, self.file.records()), 1, None))
+            return begins and any(islice((line for line in self.file.records() if line.strip()), 1, None))
         first = lines[0].strip(_PADDING)
         if first.startswith("["):
             return first.endswith("]") and lines[1].startswith(("[", "{"))

@@ -84,7 +84,8 @@ def table_rows(file: str, records: Iterable[Cells | Malformed], header: Header, 
     names, width = header.names, len(header.names)
     for record in records:
         if isinstance(record, Malformed):
-            if record.line > header.line:
+            # Above the header it is a title, unless it may be the real header, which could not be read.
+            if record.line > header.line or not usual_names(names):
                 yield record
             continue
         line, cells = record
@@ -97,7 +98,7 @@ def table_rows(file: str, records: Iterable[Cells | Malformed], header: Header, 
             reason = f"the table has {width} columns and this row has {len(cells)}. "
             yield Malformed(file, line, reason + (remedy or "Name the extra column, or empty it."))
             continue
-        fields = dict(zip(names, cells, strict=False))
+        fields = dict(zip(names, cells))  # noqa: B905  (the keyword costs a tenth of the reading time)
         for name in header.spare:
             if not fields[name]:
                 del fields[name]
