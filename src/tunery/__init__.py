@@ -1,1 +1,28 @@
-"""Fine-tune Hugging Face language models."""
+"""Fine-tune Hugging Face language models: a recipe decides what is learned, the hardware only how fast."""
+
+from importlib import import_module
+from typing import TYPE_CHECKING, Any
+
+from tunery.core.errors import TuneryError
+
+if TYPE_CHECKING:
+    from tunery.run.api import resume, train
+    from tunery.run.evaluating import evaluate
+    from tunery.run.exporting import export
+    from tunery.run.folder import Run
+
+__version__ = "0.1.0"
+__all__ = ["Run", "TuneryError", "evaluate", "export", "resume", "train"]
+
+# Imported on first use, as torch takes seconds.
+_HOMES = {"Run": "folder", "train": "api", "resume": "api", "evaluate": "evaluating", "export": "exporting"}
+
+
+def __getattr__(name: str) -> Any:
+    if name not in _HOMES:
+        raise AttributeError(f"module 'tunery' has no attribute '{name}'")
+    return getattr(import_module(f"tunery.run.{_HOMES[name]}"), name)
+
+
+def __dir__() -> list[str]:
+    return __all__

@@ -4,7 +4,7 @@ import difflib
 import os
 from typing import Any
 
-from pydantic import PositiveFloat, PositiveInt
+from pydantic import Field, NonNegativeInt, PositiveFloat, PositiveInt
 
 from tunery.settings.base import Function, Many, Named, Section
 
@@ -24,7 +24,7 @@ class Reading(Section):
     """What separates a table's cells; 'tab' for a tab. Default: detected."""
     quoting: bool | None = None
     """Whether double quotes enclose a table's cells (true) or are plain text (false). Default: detected."""
-    header: int | Many[str] | None = None
+    header: NonNegativeInt | Many[str] | None = Field(None, union_mode="left_to_right")
     """The line of a table's column names, 0 if it has none, or the names to give it. Default: detected."""
     sheet: str | None = None
     """The sheet of a workbook that has several."""

@@ -4,7 +4,6 @@ from typing import Annotated, Any, Literal, Self
 
 from pydantic import (
     BeforeValidator,
-    ByteSize,
     Field,
     NonNegativeFloat,
     NonNegativeInt,
@@ -16,8 +15,12 @@ from pydantic import (
 
 from tunery.settings.base import Function, Many, Named, Section, Text
 from tunery.settings.data import Reading, Source, as_source, as_sources
+from tunery.settings.hardware import Hardware
+from tunery.settings.rl import RewardSettings
+from tunery.settings.text import TextSettings
 
 Fraction = Annotated[float, Field(ge=0, lt=1)]
+MethodName = Literal["sft", "text", "mlm", "classify", "dpo", "reward", "ppo", "nlpo", "a2c", "trpo", "grpo"]
 Every = PositiveInt | Literal["epoch"]
 
 
@@ -71,10 +74,10 @@ class Eval(Section):
         return {name: as_source(source) for name, source in value.items()}
 
 
-class Recipe(Reading):
-    """A job. Settings that are None are chosen when the run starts, and recipe.yaml records the choice."""
+class Training(Section):
+    """What every method needs."""
 
-    method: Literal["sft"] | None = None
+    method: MethodName | None = None
     """What kind of training. Default: chosen from the data."""
     model: Named
     """A hub id, a model's folder, or an earlier run's folder."""
@@ -142,6 +145,12 @@ class Recipe(Reading):
     """Train a LoRA adapter. Default: all weights train."""
     quantize: Literal["4bit"] | None = None
     """Hold the frozen weights in 4 bits under LoRA (QLoRA)."""
+    freeze: Many[str] = []
+    """Weights that do not train, by name or pattern, such as wte or 'h.[0-3]'."""
+    unfreeze: dict[PositiveInt, Many[str]] = {}
+    """The step from which frozen weights train again, as in {100: h.3, 200: 'h.*'}."""
+    from_scratch: bool = False
+    """Take only the model's config and tokenizer, and start from random weights."""
     dropout: Fraction | None = None
     """Replaces every dropout rate of the model. Default: the model's own."""
 
@@ -156,21 +165,6 @@ class Recipe(Reading):
     log_model: Literal["end", "checkpoint"] | None = None
     """Send the final model to the trackers, or each checkpoint too."""
 
-    device: Literal["auto", "cpu", "cuda", "mps", "xpu"] = "auto"
-    """Where to train."""
-    precision: Literal["auto", "fp32", "bf16", "fp16"] = "auto"
-    """The type that the model computes in. Trained weights are kept in float32."""
-    memory: ByteSize | None = None
-    """A ceiling for each process, such as 6GB. Default: what is free."""
-    packing: bool = True
-    """Train without padding."""
-    share_prefixes: bool = True
-    """Compute the tokens that examples start with in common only once."""
-    micro_batch_tokens: PositiveInt | None = None
-    """The most tokens in one forward pass. It changes speed and memory only. Default: planned."""
-    compile: bool | None = None
-    """Use torch.compile. Default: where the run is long enough to repay it."""
-
     @field_validator("lora", mode="before")
     @classmethod
     def _lora_switch(cls, value: Any) -> Any:
@@ -182,11 +176,19 @@ class Recipe(Reading):
             raise ValueError("give steps or epochs, not both")
         if self.quantize and not self.lora:
             raise ValueError("quantize freezes the weights, so it needs LoRA: add --lora.rank 16")
+        if self.from_scratch and self.lora:
+            raise ValueError("LoRA would freeze random weights: give from_scratch or lora, not both")
+        if self.unfreeze and not self.freeze:
+            raise ValueError("unfreeze needs freeze, the weights that start frozen")
         if self.eval.patience and not self.eval.best:
             raise ValueError("eval.patience needs eval.best, the metric to watch")
         if self.log_model and not self.trackers:
             raise ValueError("log_model needs a tracker: add --trackers NAME")
         return self
+
+
+class Recipe(Hardware, RewardSettings, TextSettings, Reading, Training):
+    """A job. Settings that are None are chosen when the run starts, and recipe.yaml records the choice."""
 
     @property
     def sources(self) -> list[Source]:

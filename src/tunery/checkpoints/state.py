@@ -1,0 +1,52 @@
+"""Training state as JSON and safetensors, so that opening a checkpoint runs no code."""
+
+import json
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any
+
+import torch
+from safetensors import SafetensorError, safe_open
+from safetensors.torch import save_file
+
+from tunery.core.errors import StorageError
+
+STATE = "state"
+_TENSOR = "$tensor"
+
+
+def write_state(state: Mapping[str, Any], folder: Path) -> None:
+    """`state` nests dicts (with text keys), lists, tensors and plain values."""
+    tensors: dict[str, torch.Tensor] = {}
+    storages: set[int] = set()
+
+    def plain(value: Any, path: str) -> Any:
+        if isinstance(value, torch.Tensor):
+            tensor = value.detach().cpu().contiguous()
+            storage = tensor.untyped_storage().data_ptr()
+            tensors[path] = tensor.clone() if storage in storages else tensor  # safetensors shares nothing
+            storages.add(storage)
+            return {_TENSOR: path}
+        if isinstance(value, Mapping):
+            return {key: plain(item, f"{path}/{key}") for key, item in value.items()}
+        if isinstance(value, list | tuple):
+            return [plain(item, f"{path}/{index}") for index, item in enumerate(value)]
+        return value
+
+    folder.mkdir()
+    (folder / "state.json").write_text(json.dumps(plain(state, "")), encoding="utf-8")
+    save_file(tensors, folder / "tensors.safetensors")
+
+
+def read_state(checkpoint: Path) -> dict[str, Any]:
+    folder = checkpoint / STATE
+    try:
+        with safe_open(folder / "tensors.safetensors", "pt") as file:
+
+            def restore(entry: dict[str, Any]) -> Any:
+                # A copy, as the tensor would otherwise map a file that rotation deletes.
+                return file.get_tensor(entry[_TENSOR]).clone() if _TENSOR in entry else entry
+
+            return json.loads((folder / "state.json").read_text(encoding="utf-8"), object_hook=restore)
+    except (OSError, ValueError, SafetensorError) as error:
+        raise StorageError(f"The training state in {folder} cannot be read: {error}") from error

@@ -1,0 +1,75 @@
+"""Recipe keys as flags."""
+
+import argparse
+import re
+from collections.abc import Sequence
+from typing import Any
+
+import yaml
+
+from tunery.settings.loading import fields
+
+_PREFIX = "recipe:"
+_TEXT = re.compile(r"(typing\.)?(Optional\[)?(Annotated\[)?(<class ')?str\b")
+
+
+def add_recipe_flags(parser: argparse.ArgumentParser, arguments: Sequence[str], own: Sequence[str]) -> None:
+    """A flag for each key. Other `arguments` become keys too, for the recipe to take or refuse by name."""
+    group = parser.add_argument_group("recipe keys")
+    known = {"--help", *own}
+    for key, field in fields():
+        flag, kind = "--" + key.replace("_", "-"), str(field.annotation)
+        default = field.default if isinstance(field.default, str | int | float) else None
+        text = (field.description or "") + ("" if default is None else f" Default: {default}.")
+        options: dict[str, Any] = {"dest": _PREFIX + key, "default": argparse.SUPPRESS}
+        shown = text.replace("%", "%%") or argparse.SUPPRESS
+        if field.annotation in (bool, bool | None) or key == "lora":
+            group.add_argument(flag, nargs="?", const="true", metavar="true|false", help=shown, **options)
+            group.add_argument(
+                f"--no-{flag[2:]}", action="store_const", const="false", help=argparse.SUPPRESS, **options
+            )
+        else:
+            many = (
+                {"nargs": "+", "action": "extend"} if re.search(r"^(list|tuple)|\| list|\[list", kind) else {}
+            )
+            choices = "|".join(re.findall(r"'([\w-]+)'", kind)) if kind.startswith("typing.Literal") else ""
+            group.add_argument(flag, metavar=choices or "VALUE", help=shown, **options, **many)  # type: ignore[arg-type]
+        known |= {flag, f"--no-{flag[2:]}"}
+    for flag in dict.fromkeys(word.partition("=")[0] for word in arguments if re.match(r"--\w", word)):
+        if flag not in known:
+            section, dot, name = flag[2:].rpartition(".")
+            # The name of an evaluation set is the user's own, hyphens and all.
+            key = (
+                section.replace("-", "_") + dot + (name if section == "eval.data" else name.replace("-", "_"))
+            )
+            group.add_argument(
+                flag, nargs="*", dest=_PREFIX + key, default=argparse.SUPPRESS, help=argparse.SUPPRESS
+            )
+
+
+def recipe_values(parsed: argparse.Namespace) -> dict[str, Any]:
+    """The keys that were given, dotted."""
+    texts = {key for key, field in fields() if _TEXT.match(str(field.annotation)) and key != "format"}
+    values = {}
+    for name, words in vars(parsed).items():
+        if name.startswith(_PREFIX):
+            key = name.removeprefix(_PREFIX)
+            found = [
+                w if key in texts else _value(key, w) for w in ([words] if isinstance(words, str) else words)
+            ]
+            values[key] = found[0] if len(found) == 1 else found or True
+    return values
+
+
+def _value(key: str, word: str) -> Any:
+    """Numbers stay text for the recipe to convert, so that a column or file named 007 keeps its name."""
+    if (
+        word.startswith(("{", "["))
+        or word.lower() in ("true", "false", "null")
+        or key.startswith("template_args.")
+    ):
+        try:
+            return yaml.safe_load(word)
+        except yaml.YAMLError:
+            pass  # a glob, say
+    return word

@@ -1,0 +1,36 @@
+"""What a method minimizes."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+from typing import Any, Protocol
+
+import torch
+
+from tunery.core.types import Example
+from tunery.models.batch import Batch
+
+
+@dataclass(frozen=True)
+class Mean:
+    """A metric as a total and a count, which add up over micro-batches and processes before they divide."""
+
+    total: torch.Tensor | float
+    count: torch.Tensor | float
+
+    def __add__(self, other: "Mean") -> "Mean":
+        return Mean(self.total + other.total, self.count + other.count)
+
+
+@dataclass(frozen=True)
+class Loss:
+    sums: torch.Tensor
+    """[examples]: each example's summed loss. The loop divides by the step's count."""
+    metrics: Mapping[str, Mean] = field(default_factory=dict)
+
+
+class Objective(Protocol):
+    def count(self, example: Example) -> float:
+        """The example's share of the divisor, known before the forward pass."""
+        ...
+
+    def __call__(self, network: Any, batch: Batch) -> Loss: ...

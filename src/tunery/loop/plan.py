@@ -1,0 +1,163 @@
+"""Fitting a job into memory: how many tokens in a forward pass, and how many layers to checkpoint."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+
+import numpy as np
+import torch
+
+from tunery.core.console import size
+from tunery.core.errors import TrainingError
+from tunery.core.types import Example, Tokens
+from tunery.devices.brands import Device
+from tunery.loop.splitting import example_tokens
+from tunery.models import blockwise
+from tunery.models.batch import grow_tree
+from tunery.models.network import Network
+from tunery.models.predictions import CHUNK_LOGITS
+from tunery.models.weights import Weights
+from tunery.settings.recipe import Recipe
+
+_STATE_BYTES = {"adamw": 8, "adamw8bit": 2}
+_FRAGMENTATION = 1.15
+_LIBRARIES = 150e6
+"""What kernels and their caches add once training runs."""
+_PROBE_TOKENS = 32
+
+
+@dataclass(frozen=True)
+class Plan:
+    micro_batch_tokens: int
+    layers: int = 0
+    room: float = float("inf")
+    """The bytes that activations may take."""
+    fixed: float = 0
+    """The bytes in use whatever the batch: weights, gradients, the optimizer, a chunk of logits."""
+    layer_bytes: float = 0
+    """What one token keeps in one layer; `input_bytes` if the layer is checkpointed."""
+    input_bytes: float = 0
+    other_bytes: float = 0
+    longest: int = 0
+
+    def activations(self, tokens: int, checkpointed: int) -> float:
+        # The backward pass works on one more layer's worth, and a checkpointed layer is rebuilt beside that.
+        kept = self.layers - checkpointed + 1 + bool(checkpointed)
+        per_token = kept * self.layer_bytes + checkpointed * self.input_bytes + self.other_bytes
+        return _FRAGMENTATION * tokens * per_token
+
+    def checkpointed(self, tokens: int) -> int:
+        """The fewest layers to checkpoint for a pass of this size to fit."""
+        return next((n for n in range(self.layers) if self.activations(tokens, n) <= self.room), self.layers)
+
+    @property
+    def largest(self) -> int:
+        return max(self.micro_batch_tokens, self.longest)
+
+    @property
+    def peak(self) -> float:
+        return self.fixed + self.activations(self.largest, self.checkpointed(self.largest))
+
+    def describe(self) -> str:
+        return (
+            f"up to {self.micro_batch_tokens:,} tokens in a pass, "
+            f"{self.checkpointed(self.largest)} of {self.layers} layers checkpointed"
+        )
+
+
+def ceiling(recipe: Recipe, device: Device) -> float:
+    """The most memory that this process may come to use."""
+    free = device.used_memory() + 0.95 * device.free_memory()
+    return min(free, recipe.memory or free)
+
+
+def weight_bytes(parameters: int, recipe: Recipe, device: Device) -> float:
+    """What a model's weights take while it trains, with their gradients and the optimizer's state."""
+    width = device.dtype.itemsize
+    if recipe.lora:
+        return parameters * (0.7 if recipe.quantize else width)
+    return parameters * (8 + _STATE_BYTES[recipe.optimizer] + (width if width < 4 else 0))
+
+
+def refuse_if_too_big(
+    parameters: int, recipe: Recipe, device: Device, others: float, activations: float = 0
+) -> None:
+    """Raise unless the weights fit beside `others`, naming the settings under which they would."""
+    limit = ceiling(recipe, device)
+    need = others + activations + weight_bytes(parameters, recipe, device)
+    if need <= limit:
+        return
+    leaner = {
+        "--optimizer adamw8bit": {"optimizer": "adamw8bit"},
+        "LoRA (--lora.rank 16)": {"lora": recipe.lora or True},
+        "4-bit LoRA (--lora.rank 16 --quantize 4bit)": {"lora": recipe.lora or True, "quantize": "4bit"},
+    }
+    needs = {
+        name: others + activations + weight_bytes(parameters, recipe.model_copy(update=change), device)
+        for name, change in leaner.items()
+    }
+    ways = [f"{name} needs about {size(value)}" for name, value in needs.items() if value <= limit]
+    if need - 0.9 * activations < limit:
+        ways.append(
+            f"a shorter --max-length, about {(1 - (need - limit) / activations):.0%} of the longest row"
+        )
+    source = "--memory allows" if limit == recipe.memory else f"{device.name()} has"
+    raise TrainingError(
+        f"This job needs {'about' if activations else 'at least'} {size(need)}, and {source} {size(limit)}. "
+        + (f"What would fit: {'; '.join(ways)}." if ways else "Not even 4-bit LoRA would fit.")
+        + " Or use a smaller model, more memory or more devices."
+    )
+
+
+def make_plan(
+    network: Network, weights: Weights, recipe: Recipe, sample: Sequence[Example], longest: Example
+) -> Plan:
+    """`sample` is one step's examples. Activations are measured on a few tokens, so any model can be planned."""
+    device, config = network.device, network.stock.config.get_text_config()
+    width, layers = device.dtype.itemsize, max(1, len(network.blocks))
+    heads, depth = getattr(config, "num_attention_heads", 1), max(map(len, longest.parts))
+    embedding = network.stock.get_input_embeddings().weight
+    vocabulary, hidden = embedding.shape
+    layer_bytes = _saved_per_token(network) / layers
+    tokens = example_tokens(network, longest)
+    step_tokens = sum(example.tokens for example in sample)
+    if network.path == "plain":
+        other_bytes, scratch = 3.0 * vocabulary * width, 0.0
+        if config._attn_implementation == "eager":
+            layer_bytes += heads * depth * (4 + width)
+    else:
+        other_bytes = 2.0 * hidden * width
+        layer_bytes += heads * min(depth, blockwise.KEPT_KEYS) / 2 * width
+        scratch = (
+            2 * min(CHUNK_LOGITS, step_tokens * vocabulary) + 3 * heads * blockwise.BLOCK * depth
+        ) * width
+    scratch += 2 * embedding.numel() * width * embedding.requires_grad
+    device.release_memory()
+    fixed = device.used_memory() + _LIBRARIES + scratch + weights.count * (4 + _STATE_BYTES[recipe.optimizer])
+    room = ceiling(recipe, device) - fixed
+    plan = Plan(0, len(network.blocks), room, fixed, layer_bytes, hidden * width, other_bytes, tokens)
+
+    least, parameters = plan.activations(tokens, plan.layers), network.stock.num_parameters()
+    refuse_if_too_big(parameters, recipe, device, fixed - weight_bytes(parameters, recipe, device), least)
+    branches = grow_tree([part.ids for example in sample for part in example.parts], network.sharing)
+    prefix = max(branch.shared for branch in branches)
+    wanted = min(device.micro_batch_tokens + prefix, max(2 * step_tokens, 256))
+    # Smaller passes cost less than checkpointing, unless each would compute a long prefix again.
+    fitting = max(room / plan.activations(1, 0), min(2 * prefix, room / plan.activations(1, plan.layers)))
+    return replace(plan, micro_batch_tokens=recipe.micro_batch_tokens or max(1, int(min(wanted, fitting))))
+
+
+def _saved_per_token(network: Network) -> float:
+    """The bytes that a forward pass keeps for the backward pass, per token, less the output head's."""
+    ids = np.arange(_PROBE_TOKENS, dtype=np.int32) + 8
+    example = Example((Tokens(ids, (ids == ids[-1]).astype(np.float32)),))
+    saved: dict[int, torch.UntypedStorage] = {}
+
+    def note(tensor: torch.Tensor) -> None:
+        saved[tensor.untyped_storage().data_ptr()] = tensor.untyped_storage()
+
+    batch = network.lay_out([example])
+    with torch.autograd.graph.saved_tensors_hooks(note, lambda nothing: nothing):  # type: ignore[arg-type,return-value]
+        network(type(network).probe, batch)
+    for parameter in network.parameters():
+        saved.pop(parameter.untyped_storage().data_ptr(), None)
+    return sum(storage.nbytes() for storage in saved.values()) / batch.size

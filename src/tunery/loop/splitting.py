@@ -1,0 +1,46 @@
+"""Cutting a step's examples into micro-batches. The cut changes speed and memory, never the gradient."""
+
+from collections.abc import Sequence
+
+from tunery.core.types import Example
+from tunery.models.batch import distinct_tokens, shared_length, sort_key
+from tunery.models.network import Network
+
+
+def example_tokens(network: Network, example: Example) -> int:
+    """The tokens that the example takes in a forward pass by itself."""
+    if network.path == "plain":
+        return len(example.parts) * max(map(len, example.parts))
+    return distinct_tokens([part.ids for part in example.parts]) if network.sharing else example.tokens
+
+
+def micro_batches(network: Network, examples: Sequence[Example], budget: int) -> list[list[int]]:
+    """Groups of indices, as few and as even as `budget` tokens allow. A longer example goes alone."""
+    if network.sharing:
+        order = sorted(range(len(examples)), key=lambda index: sort_key(examples[index].parts[0].ids))
+    else:
+        order = sorted(range(len(examples)), key=lambda index: -max(map(len, examples[index].parts)))
+    ordered = [examples[index] for index in order]
+    alone = [example_tokens(network, example) for example in ordered]
+    shared = [0] * len(ordered)
+    if network.sharing:
+        firsts = [example.parts[0].ids for example in ordered]
+        shared[1:] = map(shared_length, firsts, firsts[1:])
+
+    def cut(limit: int) -> list[list[int]]:
+        groups: list[list[int]] = []
+        filled = width = 0
+        for place, example in enumerate(ordered):
+            added = len(example.parts) * width if network.path == "plain" else alone[place] - shared[place]
+            if not groups or filled + added > limit:
+                groups.append([])
+                filled, added, width = 0, alone[place], max(map(len, example.parts))
+            groups[-1].append(order[place])
+            filled += added
+        return groups
+
+    fewest, low, high = len(cut(budget)), 0, budget
+    while low < high:  # the smallest limit that needs no more passes
+        middle = (low + high) // 2
+        low, high = (low, middle) if len(cut(middle)) <= fewest else (middle + 1, high)
+    return cut(high)

@@ -1,0 +1,111 @@
+"""The usual update rule: AdamW on the clipped gradient, under a schedule."""
+
+import math
+from collections.abc import Sequence
+from typing import Any, Protocol
+
+import torch
+
+from tunery.core.errors import TrainingError
+from tunery.core.imports import require
+from tunery.core.types import Example, Stateful
+from tunery.loop.executor import Executor
+from tunery.loop.objective import Objective
+from tunery.models.freezing import thaw
+from tunery.settings.recipe import Recipe
+
+_SCALE_DOUBLES_EVERY = 500
+
+
+class Update(Stateful, Protocol):
+    def __call__(self, step: int, examples: Sequence[Example]) -> dict[str, float]:
+        """Change the weights and return the step's metrics. If it raises, the weights are as they were."""
+        ...
+
+
+def learning_rate(recipe: Recipe, step: int, steps: int) -> float:
+    """The rate of update `step` (from 1) of `steps`. It is never 0, so that no step's examples are wasted."""
+    assert recipe.lr is not None
+    warmup = math.ceil(recipe.warmup * steps if recipe.warmup < 1 else recipe.warmup)
+    if step <= warmup:
+        return recipe.lr * step / warmup
+    done = (step - 1 - warmup) / (steps - warmup)
+    factors = {"constant": 1.0, "linear": 1 - done, "cosine": (1 + math.cos(math.pi * done)) / 2}
+    return recipe.lr * factors[recipe.schedule]
+
+
+class AdamW:
+    def __init__(self, executor: Executor, objective: Objective, recipe: Recipe, steps: int) -> None:
+        self.executor, self.objective, self.recipe, self.steps = executor, objective, recipe, steps
+        device, masters = executor.network.device, executor.weights.masters.values()
+        groups = [
+            {"params": [m for m in masters if m.ndim > 1], "weight_decay": recipe.weight_decay},
+            {"params": [m for m in masters if m.ndim <= 1], "weight_decay": 0.0},
+        ]
+        self.fused = device.fused_optimizer and recipe.optimizer == "adamw"
+        options: dict[str, Any] = {"betas": recipe.betas, "eps": recipe.eps}
+        self.optimizer: Any
+        if recipe.optimizer == "adamw8bit":
+            self.optimizer = require("bitsandbytes", "bitsandbytes").optim.AdamW8bit(groups, **options)
+        else:
+            self.optimizer = torch.optim.AdamW(groups, fused=self.fused, **options)
+        self.scaled = device.precision == "fp16"
+        self.scale = 2.0**14 if self.scaled else 1.0
+
+    def __call__(self, step: int, examples: Sequence[Example]) -> dict[str, float]:
+        rate = learning_rate(self.recipe, step, self.steps)
+        if not any(self.objective.count(example) for example in examples):
+            return {"loss": 0.0, "grad_norm": 0.0, "lr": rate}
+        thaw(self.executor.network.model, self.executor.weights.parameters.values(), self.recipe, step)
+        while True:
+            means = self.executor.backward(self.objective, examples, self.scale)
+            norm = self.executor.weights.gradient_norm() / self.scale
+            self._apply(rate, norm, ~(norm + means["loss"].total).isfinite())
+            # The step's first wait for the device.
+            metrics = {name: float(mean.total / mean.count) for name, mean in means.items() if mean.count}
+            if math.isfinite(metrics["loss"] + float(norm)):
+                break
+            if self.scale <= 1 or not math.isfinite(metrics["loss"]):
+                raise self._diverged(step, metrics["loss"])
+            self.scale /= 2  # fp16 overflowed: repeat the step, where skipping it would change the run
+        if self.scaled and step % _SCALE_DOUBLES_EVERY == 0:
+            self.scale *= 2
+        return {"loss": metrics.pop("loss"), "grad_norm": float(norm), "lr": rate, **metrics}
+
+    def _apply(self, rate: float, norm: torch.Tensor, broken: torch.Tensor) -> None:
+        divisor = self.scale * (norm / (self.recipe.clip or math.inf)).clamp(min=1)
+        for group in self.optimizer.param_groups:
+            group["lr"] = rate
+        if self.fused:  # its kernel divides and skips on the device
+            self.optimizer.grad_scale, self.optimizer.found_inf = divisor, broken.float()
+        elif broken:
+            return
+        else:
+            self.executor.weights.gradient.div_(divisor)
+        self.optimizer.step()
+        self.executor.weights.refresh()
+
+    def _diverged(self, step: int, loss: float) -> TrainingError:
+        precision = self.executor.network.device.precision
+        remedy = "a lower --lr" if precision == "fp32" else "--precision bf16 or fp32, or a lower --lr"
+        if precision == "fp32":
+            remedy += " (fp16 can overflow where bf16 and fp32 do not, but this run is in fp32 already)"
+        what = "gradient is not finite" if math.isfinite(loss) else f"loss is {loss}"
+        return TrainingError(f"At step {step} the {what}, so that update was not made. Try {remedy}.")
+
+    def state_dict(self) -> dict[str, Any]:
+        masters = self.executor.weights.masters
+        moments = {name: self.optimizer.state[m] for name, m in masters.items() if m in self.optimizer.state}
+        return {"moments": moments, "scale": self.scale}
+
+    def load_state_dict(self, state: dict[str, Any]) -> None:
+        for name, moments in state["moments"].items():
+            master = self.executor.weights.masters[name]
+            self.optimizer.state[master] = {
+                key: value.to(master.device)
+                if torch.is_tensor(value) and (value.ndim or self.fused)
+                else value
+                for key, value in moments.items()
+            }
+        if self.scaled and state["scale"] > 1:
+            self.scale = state["scale"]

@@ -1,0 +1,73 @@
+"""Supervised fine-tuning: the cross-entropy of the trained tokens, divided by their total weight.
+
+Try: tunery train --model HuggingFaceTB/SmolLM2-135M-Instruct --data examples/demo/train.jsonl
+"""
+
+from typing import Any
+
+import numpy as np
+import torch
+from transformers import PreTrainedModel
+
+from tunery.core.metric import Metric, ratio
+from tunery.core.types import Example, Ids
+from tunery.data.chat import Chat
+from tunery.data.prepare import prepare
+from tunery.data.store import Store
+from tunery.data.supervised import SupervisedEncoder
+from tunery.loop.objective import Loss
+from tunery.methods.base import Method
+from tunery.models.batch import Batch
+from tunery.models.network import CausalNetwork, Network
+from tunery.models.predictions import label_logprobs
+from tunery.settings.data import Source
+
+
+class CrossEntropy:
+    def count(self, example: Example) -> float:
+        return example.weight
+
+    def __call__(self, network: CausalNetwork, batch: Batch) -> Loss:
+        return Loss(batch.sum_by_example(-network.predict(batch).logprobs() * batch.weights))
+
+
+class Sft(Method):
+    network: type[Network] = CausalNetwork
+    objective = CrossEntropy()
+
+    def prepare(self, source: Source, opened: Any, evaluation: bool) -> Store:
+        encoder = SupervisedEncoder(self.tokenizer, self.recipe, source, keep_columns=evaluation)
+        return prepare(opened, encoder, bad_rows=self.recipe.bad_rows)
+
+    def score(self, network: CausalNetwork, batch: Batch) -> list[dict[str, Any]]:
+        def judge(logits: torch.Tensor, targets: slice) -> torch.Tensor:
+            labels = batch.labels[targets]
+            return torch.stack([-label_logprobs(logits, labels), logits.argmax(-1) == labels], 1)
+
+        judged = network.predict(batch).map(judge) * batch.weights[:, None]
+        losses, correct = (batch.sum_by_example(column).tolist() for column in judged.T)
+        return [
+            {"loss": loss, "correct": right, "count": example.weight}
+            for loss, right, example in zip(losses, correct, batch.examples, strict=True)
+        ]
+
+    def metrics(self) -> dict[str, Metric]:
+        return super().metrics() | {
+            "perplexity": ratio("loss", "count", then=np.exp),
+            "token_accuracy": ratio("correct", "count"),
+        }
+
+    def prompt(self, example: Example) -> Ids | None:
+        length = example.info.get("prompt_length")
+        return example.parts[-1].ids[:length] if length else None
+
+    def configure(self, model: PreTrainedModel) -> None:
+        """Plain `generate` must stop where training ended each answer."""
+        generation = model.generation_config
+        known = generation.eos_token_id
+        known = known if isinstance(known, list) else [] if known is None else [known]
+        stops = list(dict.fromkeys([*Chat(self.tokenizer, self.recipe.template_args).stop_ids(), *known]))
+        generation.eos_token_id = stops[0] if len(stops) == 1 else stops
+        generation.pad_token_id = self.tokenizer.pad_token_id
+        generation._from_model_config = False  # or loading would rebuild it from config.json
+        model.config.get_text_config().eos_token_id = self.tokenizer.eos_token_id

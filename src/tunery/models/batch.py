@@ -1,0 +1,138 @@
+"""Examples laid out in one row of tokens, without padding, as a forest of prefix trees."""
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from functools import cached_property
+
+import numpy as np
+import torch
+from numpy.typing import NDArray
+
+from tunery.core.types import Example, Ids, Tokens
+
+Indices = NDArray[np.int64]
+
+# A shorter prefix saves less than gathering its keys costs.
+MIN_SHARED = 4
+
+
+@dataclass(frozen=True)
+class Branch:
+    """One sequence in the row. `places[d]` is where its token at depth `d` lies.
+
+    The first `shared` tokens lie in earlier branches; the rest are its own and lie side by side.
+    """
+
+    places: Indices
+    shared: int
+
+
+def sort_key(ids: Ids) -> bytes:
+    """Sorting by this puts sequences that start alike next to each other."""
+    return ids.astype(">u4").tobytes()
+
+
+def shared_length(first: Ids, second: Ids) -> int:
+    length = min(len(first), len(second))
+    differences = np.flatnonzero(first[:length] != second[:length])
+    length = int(differences[0]) if len(differences) else length
+    return length if length >= MIN_SHARED else 0
+
+
+def grow_tree(sequences: Sequence[Ids], share: bool = True) -> list[Branch]:
+    """A branch for each sequence, in the order given. Tokens lie in depth-first order."""
+    order = list(range(len(sequences)))
+    if share:
+        order.sort(key=lambda index: sort_key(sequences[index]))
+    branches: dict[int, Branch] = {}
+    size, previous, places = 0, np.empty(0, np.int32), np.empty(0, np.int64)
+    for index in order:
+        ids = sequences[index]
+        shared = shared_length(previous, ids) if share else 0
+        places = np.concatenate([places[:shared], np.arange(size, size + len(ids) - shared)])
+        branches[index] = Branch(places, shared)
+        size, previous = size + len(ids) - shared, ids
+    return [branches[index] for index in range(len(sequences))]
+
+
+def distinct_tokens(sequences: Sequence[Ids]) -> int:
+    return sum(len(branch.places) - branch.shared for branch in grow_tree(sequences))
+
+
+class Batch:
+    """Examples laid out for one forward pass.
+
+    A target is a token with a weight other than 0. Tensors over targets list them part by part, in the
+    examples' order, so an objective sees each example's own targets however the tokens are shared.
+    """
+
+    def __init__(
+        self,
+        examples: Sequence[Example],
+        put: Callable[[torch.Tensor], torch.Tensor],
+        *,
+        share: bool = False,
+        trim: bool = False,
+    ) -> None:
+        """`trim` leaves out the tokens from the last target on, whose outputs a causal model never needs."""
+        self.examples = examples
+        self.parts: list[Tokens] = [part for example in examples for part in example.parts]
+        self.targets = [np.flatnonzero(part.weights) for part in self.parts]
+        self.inputs = [
+            part.ids[: targets.max(initial=1)] if trim else part.ids
+            for part, targets in zip(self.parts, self.targets, strict=True)
+        ]
+        self.branches = grow_tree(self.inputs, share)
+        self.size = sum(len(branch.places) - branch.shared for branch in self.branches)
+        self._put = put
+
+    def tensor(self, array: NDArray[np.generic]) -> torch.Tensor:
+        return self._put(torch.from_numpy(array))
+
+    def packed(self, values: Sequence[NDArray[np.integer]]) -> torch.Tensor:
+        """Values for each part's inputs, as one row: [1, size]."""
+        row = np.empty((1, self.size), np.int64)
+        for branch, value in zip(self.branches, values, strict=True):
+            row[0, branch.places] = value
+        return self.tensor(row)
+
+    def padded(self, values: Sequence[NDArray[np.integer]], fill: int = 0) -> torch.Tensor:
+        """Values for each part, padded on the right: [parts, longest]."""
+        rows = np.full((len(values), max(map(len, values))), fill, np.int64)
+        for row, value in zip(rows, values, strict=True):
+            row[: len(value)] = value
+        return self.tensor(rows)
+
+    @cached_property
+    def depths(self) -> torch.Tensor:
+        return self.packed([np.arange(len(ids)) for ids in self.inputs])
+
+    def at_targets(self, values: Sequence[NDArray[np.generic]], shift: int = 0) -> torch.Tensor:
+        """Values for each part's tokens, read `shift` tokens before each target: [targets]."""
+        picked = [value[targets - shift] for value, targets in zip(values, self.targets, strict=True)]
+        return self.tensor(np.concatenate(picked))
+
+    @cached_property
+    def labels(self) -> torch.Tensor:
+        return self.at_targets(
+            [part.ids if part.labels is None else part.labels for part in self.parts]
+        ).long()
+
+    @cached_property
+    def weights(self) -> torch.Tensor:
+        return self.at_targets([part.weights for part in self.parts])
+
+    @cached_property
+    def part_of_target(self) -> torch.Tensor:
+        return self.tensor(np.repeat(np.arange(len(self.parts)), [len(targets) for targets in self.targets]))
+
+    def sum_by_part(self, values: torch.Tensor) -> torch.Tensor:
+        """[targets] to [parts]."""
+        return values.new_zeros(len(self.parts)).index_add(0, self.part_of_target, values)
+
+    def sum_by_example(self, values: torch.Tensor) -> torch.Tensor:
+        """[targets] to [examples]."""
+        owners = np.repeat(np.arange(len(self.examples)), [len(example.parts) for example in self.examples])
+        return values.new_zeros(len(self.examples)).index_add(
+            0, self.tensor(owners), self.sum_by_part(values)
+        )

@@ -1,0 +1,46 @@
+"""Freezing weights by name, and thawing them on a schedule."""
+
+from collections.abc import Iterable
+from fnmatch import fnmatchcase
+
+from torch import nn
+
+from tunery.core.errors import SettingError
+from tunery.settings.recipe import Recipe
+
+
+def freeze(model: nn.Module, recipe: Recipe) -> None:
+    """Freeze what never trains. What thaws later needs its master and its memory from the start."""
+    if recipe.freeze and not {p for p in model.parameters() if p.requires_grad} - _frozen(model, recipe, 1):
+        raise SettingError("freeze leaves no weight to train at the first step. Name fewer layers.")
+    for parameter in _frozen(model, recipe, max(recipe.unfreeze, default=0)):
+        parameter.requires_grad_(False)
+
+
+def thaw(model: nn.Module, trained: Iterable[nn.Parameter], recipe: Recipe, step: int) -> None:
+    """Of the weights that train at some point, let those train whose step has come."""
+    if recipe.unfreeze:
+        frozen = _frozen(model, recipe, step)
+        for parameter in trained:
+            parameter.requires_grad_(parameter not in frozen)
+
+
+def _frozen(model: nn.Module, recipe: Recipe, step: int) -> set[nn.Parameter]:
+    frozen = _matching(model, recipe.freeze, "freeze")
+    for start, patterns in recipe.unfreeze.items():
+        thawed = _matching(model, patterns, "unfreeze")
+        frozen -= thawed if step >= start else set()
+    return frozen
+
+
+def _matching(model: nn.Module, patterns: list[str], setting: str) -> set[nn.Parameter]:
+    """A pattern matches whole dotted parts of a name, so `h.1` does not match `h.10`."""
+    named = list(model.named_parameters(remove_duplicate=False)) if patterns else []
+    found: set[nn.Parameter] = set()
+    for pattern in patterns:
+        matches = {parameter for name, parameter in named if fnmatchcase(f".{name}.", f"*.{pattern}.*")}
+        if not matches:
+            examples = ", ".join(name for name, _ in (named[0], named[len(named) // 2], named[-1]))
+            raise SettingError(f"{setting}: no weight is named like '{pattern}'. Names look like {examples}.")
+        found |= matches
+    return found

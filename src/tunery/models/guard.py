@@ -1,0 +1,99 @@
+"""The start-up check that lets the fast path run on architectures and devices that we have never seen."""
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+from typing import Any, NamedTuple
+
+import numpy as np
+import torch
+
+from tunery.core.types import Example, Tokens
+from tunery.devices.brands import is_out_of_memory
+from tunery.models.network import Network, Path
+
+TOLERANCE = {"fp32": (1e-4, 1e-3), "fp16": (1e-2, 0.1), "bf16": (3e-2, 0.25)}
+"""The relative difference that rounding explains, in the losses and in the gradient."""
+
+
+def probe_examples(network: Network, lengths: tuple[int, ...] = (6, 14, 12, 7)) -> list[Example]:
+    """A few sequences of ordinary tokens. The second and third branch from one prefix."""
+    vocabulary = network.stock.get_input_embeddings().weight.shape[0]
+    random = np.random.default_rng(0)
+    sequences = [random.integers(vocabulary // 8, vocabulary // 2, length, np.int32) for length in lengths]
+    sequences[0][0] = vocabulary // 8 - 1  # sorts first, so that the others lie behind it
+    sequences[2][:6] = sequences[1][:6]
+    return [Example((Tokens(ids, (np.arange(len(ids)) > 0).astype(np.float32)),)) for ids in sequences]
+
+
+def choose_path(network: Network) -> str | None:
+    """Put the network on the fastest path that agrees with the stock model. If none does, say why."""
+    paths: list[Path] = (
+        ["flex", "blockwise"] if network.device.flex_attention and not network.dropout else ["blockwise"]
+    )
+    reason = None
+    with network.without_dropout(), torch.enable_grad():
+        network.take("plain")
+        expected = _trial(network)
+        for path in paths:
+            try:
+                with network.taking(path):
+                    reason = _difference(network, expected, _trial(network))
+            except Exception as error:
+                if is_out_of_memory(error):
+                    raise
+                reason = f"it does not run without padding ({type(error).__name__}: {str(error)[:120]})"
+            if reason is None:
+                network.take(path)
+                break
+    return reason
+
+
+class _Trial(NamedTuple):
+    losses: torch.Tensor
+    gradients: list[torch.Tensor]
+    leaks: bool
+
+
+def _trial(network: Network) -> _Trial:
+    """The first example's loss is left out, so any gradient at its tokens has leaked from another's."""
+    batch = network.lay_out(probe_examples(network))
+    with _embeddings(network) as embedded:
+        losses = network(type(network).probe, batch)[1:]
+    trained = [parameter for parameter in network.parameters() if parameter.requires_grad]
+    at_tokens, *gradients = torch.autograd.grad(
+        losses.mean() / 16, [embedded[0], *trained], materialize_grads=True
+    )
+    # The paths lay tokens out differently, so the gradients at tokens are compared as one sum.
+    gradients.append(at_tokens.float().sum((0, 1)))
+    return _Trial(losses.detach().float(), gradients, bool(at_tokens[0, : len(batch.inputs[0])].any()))
+
+
+def _difference(network: Network, expected: _Trial, found: _Trial) -> str | None:
+    loss_tolerance, gradient_tolerance = TOLERANCE[network.device.precision]
+    if found.leaks:
+        return "its layers carry state from one document to the next"
+    error = _relative([expected.losses], [found.losses])
+    if not error <= loss_tolerance:
+        return f"its loss without padding differs from the stock model's by {error:.2g}"
+    error = _relative(expected.gradients, found.gradients)
+    if not error <= gradient_tolerance:
+        return f"its gradient without padding differs from the stock model's by {error:.2g}"
+    return None
+
+
+def _relative(expected: Any, found: Any) -> float:
+    gaps = torch.stack([(a - b).norm(dtype=torch.float32) for a, b in zip(expected, found, strict=True)])
+    return float(gaps.norm() / torch.stack([a.norm(dtype=torch.float32) for a in expected]).norm())
+
+
+@contextmanager
+def _embeddings(network: Network) -> Iterator[list[torch.Tensor]]:
+    """Collect the token embeddings, as tensors that take a gradient even when their layer is frozen."""
+    collected = []
+
+    def collect(module: Any, inputs: Any, output: torch.Tensor) -> torch.Tensor:
+        collected.append(output.requires_grad_())
+        return output.clone()  # some models scale it in place
+
+    with network.stock.get_input_embeddings().register_forward_hook(collect):
+        yield collected

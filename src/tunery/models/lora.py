@@ -1,0 +1,72 @@
+"""LoRA, through PEFT, so that checkpoints are PEFT adapters."""
+
+import warnings
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+import peft
+import torch
+from safetensors.torch import load_file
+from transformers import GenerationConfig, PreTrainedModel
+
+from tunery.core.errors import SettingError
+from tunery.settings.recipe import Lora
+
+if TYPE_CHECKING:
+    from tunery.models.loading import ModelRef
+
+
+def add_lora(model: PreTrainedModel, lora: Lora, task: str, base: "ModelRef", tokens: list[int]) -> Any:
+    """`tokens` are those that the base has never seen. Their embeddings train, or they could not be learned."""
+    names = {module: name for name, module in model.named_modules()}
+    embeddings, head = model.get_input_embeddings(), model.get_output_embeddings()
+    layers = [embeddings] if head is None or head.weight is embeddings.weight else [embeddings, head]
+    for setting, wanted in (("targets", lora.targets or []), ("train", lora.train)):
+        for target in wanted:
+            if target != "all-linear" and not any(
+                f".{name}".endswith(f".{target}") for name in names.values()
+            ):
+                leaves = {
+                    name.rpartition(".")[2] for module, name in names.items() if hasattr(module, "weight")
+                }
+                raise SettingError(
+                    f"lora.{setting}: the model has no layer '{target}'. It has {', '.join(sorted(leaves))}."
+                )
+    rows = {names[layer]: tokens for layer in layers if not names[layer].endswith(tuple(lora.train))}
+    # PEFT cannot adapt all of a Mamba block's layers, and knows which it can.
+    everything = None if "mamba" in model.config.model_type else "all-linear"
+    config = peft.LoraConfig(
+        task_type=task,
+        r=lora.rank,
+        lora_alpha=lora.alpha,
+        lora_dropout=lora.dropout,
+        target_modules=everything if lora.targets in (None, ["all-linear"]) else lora.targets,
+        modules_to_save=lora.train or None,
+        trainable_token_indices=rows if tokens and rows else None,
+    )
+    with warnings.catch_warnings(action="ignore"):  # advice on Conv1D and tied weights, which we handle
+        try:
+            adapted = peft.get_peft_model(model, config)
+        except ValueError as error:
+            raise SettingError(f"lora.targets: {error} Name the layers with --lora.targets.") from error
+    config = adapted.peft_config["default"]
+    config.base_model_name_or_path, config.revision = base.name, base.revision
+    return adapted
+
+
+def load_adapter_weights(model: Any, checkpoint: Path) -> None:
+    peft.set_peft_model_state_dict(model, load_file(checkpoint / "adapter_model.safetensors"))
+
+
+def merge_adapter(base: PreTrainedModel, adapter: "ModelRef") -> PreTrainedModel:
+    with warnings.catch_warnings(action="ignore"):
+        model = peft.PeftModel.from_pretrained(
+            base, adapter.name, revision=adapter.revision
+        ).merge_and_unload()
+    embeddings, head = model.get_input_embeddings(), model.get_output_embeddings()
+    if head is not None and not torch.equal(embeddings.weight, head.weight):
+        for config in (model.config, model.config.get_text_config()):
+            config.tie_word_embeddings = False  # or loading would tie what was trained apart
+    if adapter.file("generation_config.json"):
+        model.generation_config = GenerationConfig.from_pretrained(adapter.name, revision=adapter.revision)
+    return model.requires_grad_()

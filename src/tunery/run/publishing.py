@@ -1,0 +1,37 @@
+"""From a checkpoint to a model that needs nothing else."""
+
+from pathlib import Path
+from typing import Any
+
+import torch
+
+from tunery.checkpoints.saving import copy_model, is_adapter, save_model
+from tunery.devices import host
+from tunery.models.loading import ModelRef, load_model
+from tunery.run.job import Job
+
+
+def publish(checkpoint: Path, target: Path, job: Job) -> None:
+    if not is_adapter(checkpoint):
+        copy_model(checkpoint, target)
+        return
+    auto_class, config = job.method.network.auto_class, job.method.config
+    with torch.device("meta"):
+        parameters = auto_class.from_config(
+            config, trust_remote_code=job.recipe.trust_remote_code
+        ).num_parameters()
+    # A 16-bit type rounds away much of a small update, so it is only for models too big for float32.
+    dtype = torch.float32 if 5 * parameters < host.free_memory() else torch.bfloat16
+    adapter = ModelRef(str(checkpoint), None, job.recipe.trust_remote_code, job.base)
+    save_model(load_model(adapter, auto_class, dtype), job.method.tokenizer, target)
+
+
+def hand_back(live: Any, adapted: Any, folder: Path) -> None:
+    """Leave the caller's live model a plain one, with the weights that were published in `folder`."""
+    if adapted is not live:
+        adapted.unload()
+    final = type(live).from_pretrained(folder, dtype=torch.float32).to(live.device)
+    live.load_state_dict({name: value.clone() for name, value in final.state_dict().items()}, assign=True)
+    live.config.tie_word_embeddings = getattr(final.config, "tie_word_embeddings", False)
+    live.tie_weights()
+    live.requires_grad_().eval()

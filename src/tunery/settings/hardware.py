@@ -1,0 +1,24 @@
+"""Settings that decide only how fast a recipe runs."""
+
+from typing import Literal
+
+from pydantic import ByteSize, PositiveInt
+
+from tunery.settings.base import Section
+
+
+class Hardware(Section):
+    device: Literal["auto", "cpu", "cuda", "mps", "xpu"] = "auto"
+    """Where to train."""
+    precision: Literal["auto", "fp32", "bf16", "fp16"] = "auto"
+    """The type that the model computes in. Trained weights are kept in float32."""
+    memory: ByteSize | None = None
+    """A ceiling for each process, such as 6GB. Default: what is free."""
+    packing: bool = True
+    """Train without padding."""
+    share_prefixes: bool = True
+    """Compute the tokens that examples start with in common only once."""
+    micro_batch_tokens: PositiveInt | None = None
+    """The most tokens in one forward pass. It changes speed and memory only. Default: planned."""
+    compile: bool | None = None
+    """Use torch.compile. Default: where the run is long enough to repay it."""

@@ -1,0 +1,154 @@
+"""From a YAML file, flags and keywords to a checked recipe, and back to plain data."""
+
+import difflib
+import inspect
+import re
+import typing
+from collections.abc import Iterator, Mapping
+from pathlib import Path
+from typing import Any
+
+import yaml
+from pydantic import BaseModel, ValidationError
+from pydantic.fields import FieldInfo
+
+from tunery.core.errors import SettingError
+from tunery.settings.data import Source
+from tunery.settings.recipe import Recipe
+
+LIVE = "<live "
+"""How recipe.yaml starts the name of a Python object that it cannot hold."""
+
+
+class _Loader(yaml.SafeLoader):
+    """Refuses a repeated key, which YAML would let the last one win, and leaves dates as text."""
+
+    def construct_mapping(self, node: yaml.MappingNode, deep: bool = False) -> dict[Any, Any]:
+        seen = set()
+        for key, _ in node.value:
+            if isinstance(key, yaml.ScalarNode) and key.value in seen:
+                raise yaml.MarkedYAMLError(problem=f"'{key.value}' is set twice", problem_mark=key.start_mark)
+            seen.add(str(key.value))
+        return super().construct_mapping(node, deep)
+
+
+_Loader.add_constructor("tag:yaml.org,2002:timestamp", _Loader.construct_yaml_str)
+
+
+def read_yaml(path: Path) -> dict[str, Any]:
+    try:
+        values = yaml.load(path.read_bytes(), _Loader)
+    except OSError as error:
+        raise SettingError(f"Cannot read the recipe {path}: {error.strerror}.") from error
+    except yaml.MarkedYAMLError as error:
+        line = error.problem_mark.line + 1 if error.problem_mark else 1
+        raise SettingError(
+            f"{path}:{line}: {error.problem}. A recipe is YAML: `key: value` lines, indented with spaces."
+        ) from error
+    except yaml.YAMLError as error:
+        raise SettingError(f"{path} is not UTF-8 or UTF-16 text. Save it as UTF-8.") from error
+    if not isinstance(values, dict):
+        raise SettingError(
+            f"{path} is not a recipe, which has `key: value` lines. Data is given with --data."
+        )
+    return values
+
+
+def merge(base: Mapping[str, Any], changes: Mapping[str, Any]) -> dict[str, Any]:
+    """`changes` win, key by key inside sections. A key may be dotted, as in `lora.rank`."""
+    merged = dict(base)
+    for key, rival in (("steps", "epochs"), ("epochs", "steps")):
+        if changes.get(key) is not None:
+            merged.pop(rival, None)
+    for key, value in sorted(changes.items(), key=lambda item: str(item[0]).count(".")):
+        _put(merged, str(key).split("."), value)
+    return merged
+
+
+def _put(target: dict[str, Any], keys: list[str], value: Any) -> None:
+    key, old = keys[0], target.get(keys[0])
+    if len(keys) > 1:
+        value = {".".join(keys[1:]): value}
+        if key == "data" and isinstance(old, list) and len(old) == 1:
+            old = old[0]
+        if key == "data" and isinstance(old, str):  # --data FILE --data.limit 10
+            old = {"path": old}
+        old = old if isinstance(old, dict) else {}
+    mergeable = isinstance(old, dict) and isinstance(value, dict) and (len(keys) > 1 or key != "data")
+    target[key] = merge(old, value) if mergeable else value  # type: ignore[arg-type]
+
+
+def make_recipe(values: Mapping[str, Any]) -> Recipe:
+    try:
+        return Recipe.model_validate(merge({}, values))
+    except ValidationError as error:
+        problems: dict[str, list[Any]] = {}
+        for problem in error.errors():
+            problems.setdefault(_key(problem["loc"], problem["type"]), []).append(problem)
+        raise SettingError("\n".join(_explain(key, found) for key, found in problems.items())) from None
+
+
+def fields(section: type[BaseModel] = Recipe, prefix: str = "") -> Iterator[tuple[str, FieldInfo]]:
+    """Every key with its field, dotted inside sections."""
+    for name, field in section.model_fields.items():
+        yield prefix + name, field
+        if name != "data":
+            for kind in (field.annotation, *typing.get_args(field.annotation)):
+                if isinstance(kind, type) and issubclass(kind, BaseModel):
+                    yield from fields(kind, f"{prefix}{name}.")
+
+
+def _known_keys() -> list[str]:
+    return [key for key, _ in (*fields(), *fields(Source, "data."))]
+
+
+def _key(location: tuple[int | str, ...], kind: str) -> str:
+    """The recipe key in one of pydantic's locations, which also hold list places and the names of types."""
+    names = [name for name in location if isinstance(name, str)]
+    if kind != "extra_forbidden":
+        while len(names) > 1 and ".".join(names) not in _known_keys():
+            names.pop()
+    return ".".join(names)
+
+
+def _explain(key: str, problems: list[Any]) -> str:
+    first = problems[0]
+    if first["type"] == "extra_forbidden":
+        return f"Unknown setting '{key}'. {_suggest(key)}"
+    if first["type"] == "missing":
+        return f"'{key}' is required. Give --{key}, or put it in the recipe."
+    messages = dict.fromkeys(re.sub("^(Value error, |Input )", "", problem["msg"]) for problem in problems)
+    return f"{key}: {first['input']!r:.80} {', or '.join(messages)}." if key else f"{', '.join(messages)}."
+
+
+def _suggest(key: str) -> str:
+    if "accum" in key:
+        return "There is no accumulation to set: batch_size is the examples in one update, on any hardware."
+    known, plain = _known_keys(), key.lower().replace("-", "_")
+    by_name = {name.rpartition(".")[2]: name for name in reversed(known)} | {"learning_rate": "lr"}
+    nearest = difflib.get_close_matches(plain, known, 1, 0.7) or [
+        by_name[name] for name in difflib.get_close_matches(plain.rpartition(".")[2], by_name, 1, 0.5)
+    ]
+    return f"Did you mean '{nearest[0]}'?" if nearest else "`tunery train --help` lists them."
+
+
+def as_plain(value: Any) -> Any:
+    """Settings as YAML holds them. A function in a file is named; another live object is only described."""
+    if isinstance(value, Source):
+        plain = {key: as_plain(item) for key, item in value if item is not None and key != "path"}
+        path = value.path if isinstance(value.path, str) else f"{LIVE}{type(value.path).__name__}>"
+        return {"path": path, **plain}
+    if isinstance(value, BaseModel | dict):
+        return {key: as_plain(item) for key, item in dict(value).items()}
+    if isinstance(value, list | tuple):
+        return [as_plain(item) for item in value]
+    for kind in (bool, int, float, str):
+        if isinstance(value, kind):
+            return kind(value)
+    if value is None:
+        return None
+    if inspect.isfunction(value) and value.__module__ != "__main__" and value.__qualname__.isidentifier():
+        file = Path(value.__code__.co_filename)  # a script is left out, as loading it would run it
+        if file.is_file() and file.suffix == ".py" and value.__globals__.get(value.__name__) is value:
+            return f"{file.resolve()}:{value.__name__}"
+    return f"{LIVE}{getattr(value, '__name__', type(value).__name__)}>"

@@ -1,0 +1,55 @@
+"""A job's parts, assembled as a run would, for tests that look at gradients."""
+
+import os
+from dataclasses import replace
+
+import torch
+
+from tunery.devices.brands import open_device
+from tunery.run.assembly import assemble
+from tunery.run.job import new_job
+from tunery.settings.loading import make_recipe
+
+DEVICE = os.environ.get("TUNERY_TEST_DEVICE", "cpu")
+EXACT = {"device": DEVICE, "precision": "fp32"}
+
+
+class Rig:
+    """Holds the first step's examples. LoRA's zero matrices are filled, or half its gradient would be 0."""
+
+    def __init__(self, **settings):
+        self.job = new_job(make_recipe({**EXACT, "dropout": 0.0, "batch_size": 6, **settings}))
+        self.executor = assemble(self.job, open_device(self.job.recipe.device, self.job.recipe.precision))
+        self.network, self.weights = self.executor.network, self.executor.weights
+        self.parts = self.job.method.parts(self.executor, self.job.data, self.job.steps)
+        self.examples = self.parts.feed.examples(1)
+        generator = torch.Generator().manual_seed(0)
+        for name, master in self.weights.masters.items():
+            if "lora_B" in name:
+                master.data.copy_(torch.randn(master.shape, generator=generator) / 10)
+        self.weights.refresh()
+
+    def gradient(self, **plan):
+        """The step's loss and its unclipped gradient, with any part of the plan replaced."""
+        self.executor.plan = replace(self.executor.plan, **plan)
+        loss = self.executor.backward(self.job.method.objective, self.examples)["loss"]
+        return float(loss.total / loss.count), flat(m.grad for m in self.weights.masters.values())
+
+
+def flat(tensors):
+    return torch.cat([tensor.detach().flatten().cpu() for tensor in tensors])
+
+
+def assert_agree(found, expected, tolerance=1e-5):
+    """Compare two (loss, gradient) pairs."""
+    assert abs(found[0] - expected[0]) <= tolerance * max(1, abs(expected[0]))
+    assert expected[1].norm() > 0
+    assert (found[1] - expected[1]).norm() <= tolerance * expected[1].norm()
+
+
+def losses(run):
+    return [event["loss"] for event in run.metrics if event["event"] == "train"]
+
+
+def stop_at(number):
+    return lambda step: "stop" if step.number == number else None
