@@ -20,7 +20,8 @@ from tunery.data.tokenizer import has_own_template
 from tunery.settings.data import Source
 from tunery.settings.recipe import Recipe
 
-_REVISION = 1  # raise it when the same rows and settings come to give other tokens
+JOINED = "joined as they are, as the model has no chat template"
+"""Ends the description of a source that has only bare prompts and completions."""
 _SETTINGS = ("max_length", "long_rows", "train_on", "template_args", "add_special_tokens", "append_eos")
 
 
@@ -53,8 +54,6 @@ class SupervisedEncoder:
     def __init__(self, tokenizer: Any, recipe: Recipe, source: Source, keep_columns: bool = False) -> None:
         assert recipe.max_length is not None
         self.chat = Chat(tokenizer, recipe.template_args, recipe.date)
-        self.plain = False
-        """Whether `detect` found only bare prompts and completions, which no template renders."""
         self._shapes = Shapes(source)
         self._settings = {key: getattr(recipe, key) for key in _SETTINGS}
         self._reading = [source.columns, source.system, keep_columns]
@@ -70,7 +69,7 @@ class SupervisedEncoder:
         self._eos, self._vocabulary = tokenizer.eos_token_id, len(tokenizer)
 
     def fingerprint(self) -> str:
-        code = [_REVISION, version("transformers"), version("tokenizers")]
+        code = [version("transformers"), version("tokenizers")]
         model = [self.chat.codec.fingerprint(), self.chat.templates]
         parts = [code, model, self._settings, self._reading, self._format]
         return hashlib.sha256(json.dumps(parts, default=repr).encode()).hexdigest()
@@ -80,9 +79,8 @@ class SupervisedEncoder:
         chats = [sample for sample in self._readable(rows) if isinstance(sample, Conversation)]
         if not chats:
             return description
-        self.plain = all(self._is_plain(chat) for chat in chats)
-        if self.plain:
-            return f"{description}, joined as they are, as the model has no chat template"
+        if all(self._is_plain(chat) for chat in chats):
+            return f"{description}, {JOINED}"
         eos = self.chat.tokenizer.eos_token
         if not self._own_template:
             shown = f"User: …\\nAssistant: …{eos or ''}"

@@ -3,6 +3,7 @@
 Try: tunery train --model HuggingFaceTB/SmolLM2-135M-Instruct --data examples/demo/train.jsonl
 """
 
+from collections.abc import Mapping
 from typing import Any
 
 import numpy as np
@@ -14,7 +15,8 @@ from tunery.core.types import Example, Ids
 from tunery.data.chat import Chat
 from tunery.data.prepare import prepare
 from tunery.data.store import Store
-from tunery.data.supervised import SupervisedEncoder
+from tunery.data.supervised import JOINED, SupervisedEncoder
+from tunery.data.tokenizer import with_plain_template
 from tunery.loop.objective import Loss
 from tunery.methods.base import Method
 from tunery.models.batch import Batch
@@ -38,6 +40,10 @@ class Sft(Method):
     def prepare(self, source: Source, opened: Any, evaluation: bool) -> Store:
         encoder = SupervisedEncoder(self.tokenizer, self.recipe, source, keep_columns=evaluation)
         return prepare(opened, encoder, bad_rows=self.recipe.bad_rows)
+
+    def adopt(self, train: Mapping[str, Store]) -> None:
+        if all(store.account.shape.endswith(JOINED) for store in train.values()):
+            self.tokenizer = with_plain_template(self.tokenizer)  # so that chat prompts as training did
 
     def score(self, network: CausalNetwork, batch: Batch) -> list[dict[str, Any]]:
         def judge(logits: torch.Tensor, targets: slice) -> torch.Tensor:
