@@ -54,7 +54,11 @@ class Example:
 
 
 class Feed(Protocol):
-    """Step number (from 1) to that step's examples, the same on every process."""
+    """Step number (from 1) to that step's examples, the same on every process.
+
+    A feed that generates its examples may also have `metrics`, a dict that joins each step's, and `samples`,
+    a list of {"prompt", "answer"} that the run logs and clears.
+    """
 
     @property
     def steps_per_epoch(self) -> int: ...

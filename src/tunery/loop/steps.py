@@ -20,7 +20,7 @@ def train_steps(feed: Feed, update: Update, *, seed: int, done: int, total: int)
         began = time.perf_counter()
         seed_step(seed, number)
         examples = feed.examples(number)
-        metrics = update(number, examples)
+        metrics = update(number, examples) | getattr(feed, "metrics", {})
         metrics["examples"] = len(examples)
         metrics["tokens"] = sum(example.tokens for example in examples)
         metrics["seconds"] = time.perf_counter() - began

@@ -35,6 +35,9 @@ class Method:
 
     network: type[Network]
     objective: Objective
+    base: ModelRef | None = None
+    """The model that the run started from. It is set before `equip` is called."""
+    shardable = True
 
     def __init__(self, recipe: Recipe, tokenizer: Any, config: PreTrainedConfig) -> None:
         self.recipe, self.tokenizer, self.config = recipe, tokenizer, config
@@ -56,6 +59,13 @@ class Method:
 
     def configure(self, model: PreTrainedModel) -> None:
         """Set what the saved model must know to be used as it was trained."""
+
+    def equip(self, network: Any) -> None:
+        """Load what else the method holds on the device, such as a reference, before memory is planned."""
+
+    def largest(self, example: Example) -> Example:
+        """The most that an example of the data can grow to in training, for the memory plan."""
+        return example
 
     def score(self, network: Any, batch: Batch) -> list[dict[str, Any]]:
         """For evaluation: plain JSON about each example of the batch."""

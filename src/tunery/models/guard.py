@@ -1,43 +1,37 @@
 """The start-up check that lets the fast path run on architectures and devices that we have never seen."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
+from itertools import product
 from typing import Any, NamedTuple
 
 import numpy as np
 import torch
 
-from tunery.core.types import Example, Tokens
+from tunery.core.types import Example, Ids, Tokens
 from tunery.devices.brands import is_out_of_memory
+from tunery.models.batch import sort_key
 from tunery.models.network import Network, Path
 
 TOLERANCE = {"fp32": (1e-4, 1e-3), "fp16": (1e-2, 0.1), "bf16": (3e-2, 0.25)}
 """The relative difference that rounding explains, in the losses and in the gradient."""
 
 
-def probe_examples(network: Network, lengths: tuple[int, ...] = (6, 14, 12, 7)) -> list[Example]:
-    """A few sequences of ordinary tokens. The second and third branch from one prefix."""
-    vocabulary = network.stock.get_input_embeddings().weight.shape[0]
-    random = np.random.default_rng(0)
-    sequences = [random.integers(vocabulary // 8, vocabulary // 2, length, np.int32) for length in lengths]
-    sequences[0][0] = vocabulary // 8 - 1  # sorts first, so that the others lie behind it
-    sequences[2][:6] = sequences[1][:6]
-    return [Example((Tokens(ids, (np.arange(len(ids)) > 0).astype(np.float32)),)) for ids in sequences]
-
-
-def choose_path(network: Network) -> str | None:
+def choose_path(network: Network, sample: Sequence[Example]) -> str | None:
     """Put the network on the fastest path that agrees with the stock model. If none does, say why."""
-    paths: list[Path] = (
-        ["flex", "blockwise"] if network.device.flex_attention and not network.dropout else ["blockwise"]
-    )
+    paths: list[Path] = ["blockwise"] if network.fast else []
+    if paths and network.device.flex_attention and not network.dropout:
+        paths.insert(0, "flex")
     reason = None
+    network.take("plain")
     with network.without_dropout(), torch.enable_grad():
-        network.take("plain")
-        expected = _trial(network)
-        for path in paths:
+        # In 16 bits, rounding now and then spoils a gradient. A fault spoils it on other tokens too.
+        for path, attempt in product(paths, range(1 if network.device.precision == "fp32" else 3)):
+            probe = _probe_examples(sample[attempt % len(sample)].parts[0].ids, attempt)
+            expected = _trial(network, probe)
             try:
                 with network.taking(path):
-                    reason = _difference(network, expected, _trial(network))
+                    reason = _difference(network, expected, _trial(network, probe))
             except Exception as error:
                 if is_out_of_memory(error):
                     raise
@@ -48,15 +42,28 @@ def choose_path(network: Network) -> str | None:
     return reason
 
 
+def _probe_examples(ids: Ids, offset: int) -> list[Example]:
+    """A few short sequences, two of which branch from one prefix.
+
+    They are cut from the data and open as it does: on random tokens, a real model's 16-bit gradient can be
+    off by several times its size.
+    """
+    stream = np.resize(ids[1:], 40 + offset)[offset:]
+    sequences = [np.concatenate([ids[:1], piece]) for piece in np.split(stream[:30], [13, 21])]
+    sequences.sort(key=sort_key)
+    sequences.append(np.concatenate([sequences[-1][:6], stream[30:]]))
+    return [Example((Tokens(ids, (np.arange(len(ids)) > 0).astype(np.float32)),)) for ids in sequences]
+
+
 class _Trial(NamedTuple):
     losses: torch.Tensor
     gradients: list[torch.Tensor]
     leaks: bool
 
 
-def _trial(network: Network) -> _Trial:
+def _trial(network: Network, probe: list[Example]) -> _Trial:
     """The first example's loss is left out, so any gradient at its tokens has leaked from another's."""
-    batch = network.lay_out(probe_examples(network))
+    batch = network.lay_out(probe)
     with _embeddings(network) as embedded:
         losses = network(type(network).probe, batch)[1:]
     trained = [parameter for parameter in network.parameters() if parameter.requires_grad]
@@ -65,7 +72,9 @@ def _trial(network: Network) -> _Trial:
     )
     # The paths lay tokens out differently, so the gradients at tokens are compared as one sum.
     gradients.append(at_tokens.float().sum((0, 1)))
-    return _Trial(losses.detach().float(), gradients, bool(at_tokens[0, : len(batch.inputs[0])].any()))
+    first, *others = (branch.places for branch in batch.branches)
+    own = batch.tensor(np.setdiff1d(first, np.concatenate(others)))
+    return _Trial(losses.detach().float(), gradients, bool(at_tokens[0, own].any()))
 
 
 def _difference(network: Network, expected: _Trial, found: _Trial) -> str | None:

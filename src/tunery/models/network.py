@@ -31,6 +31,8 @@ class Network(nn.Module):
     auto_class: ClassVar[Any]
     lora_task: ClassVar[str]
     causal: ClassVar[bool] = False
+    fast: ClassVar[bool] = True
+    """Whether this kind of model can run without padding."""
 
     def __init__(self, model: nn.Module, device: Device) -> None:
         super().__init__()

@@ -27,12 +27,14 @@ def assemble(job: Job, device: Device, checkpoint: Path | None = None) -> Execut
     network.share_prefixes = recipe.share_prefixes
     freeze(model, recipe)
     weights = Weights(network, device, network.float32_layers)
-    if reason := choose_path(network):
+    sample = job.data.examples(1)
+    if reason := choose_path(network, sample):
         notice(f"This model takes the plain path, on padded batches: {reason}.")
     if not recipe.packing:
         network.take("plain")
-    sample = job.data.examples(1)
-    plan = make_plan(network, weights, recipe, sample, job.longest)
+    job.method.base = job.base
+    job.method.equip(network)
+    plan = make_plan(network, weights, recipe, sample, job.method.largest(job.longest))
     parameters = network.stock.num_parameters()
     layout = "padded" if network.path == "plain" else "no padding" + ", shared prefixes" * network.sharing
     notice(

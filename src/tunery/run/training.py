@@ -102,6 +102,9 @@ class Training:
             key: value for key, value in step.metrics.items() if not (single and key.startswith("loss/"))
         }
         self._record({"event": "train", **metrics, "memory": self.executor.network.device.used_memory()})
+        if samples := getattr(self.parts.feed, "samples", None):
+            self._record({"event": "samples", "set": "rollout", "samples": list(samples)})
+            samples.clear()
         requests = ask(self.callbacks, step)
         self._evaluate_if("evaluate" in requests or self._is_due(self.recipe.eval.every))
         overdue = not self.recipe.save.every and time.monotonic() - self.saved_at > _SECONDS_BETWEEN_SAVES
