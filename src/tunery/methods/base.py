@@ -43,6 +43,11 @@ class Method:
         self.recipe, self.tokenizer, self.config = recipe, tokenizer, config
 
     @classmethod
+    def variant(cls, config: PreTrainedConfig) -> type["Method"]:
+        """The class that trains this kind of model. It raises if none does."""
+        return cls
+
+    @classmethod
     def defaults(cls, recipe: Recipe) -> dict[str, Any]:
         """Values for the settings that the recipe leaves open. The model's limit caps `max_length`."""
         return {"lr": 2e-4 if recipe.lora else 5e-5, "max_length": 4096, "epochs": 1}

@@ -77,3 +77,6 @@ class Sft(Method):
         generation.pad_token_id = self.tokenizer.pad_token_id
         generation._from_model_config = False  # or loading would rebuild it from config.json
         model.config.get_text_config().eos_token_id = self.tokenizer.eos_token_id
+
+
+METHOD = Sft

@@ -18,7 +18,7 @@ from tunery.data.feed import DataFeed, split
 from tunery.data.readers import open_source
 from tunery.data.store import Store
 from tunery.data.tokenizer import prepare_tokenizer
-from tunery.methods import METHODS, Method
+from tunery.methods import Method, find_method
 from tunery.models.loading import ModelRef, load_config, load_tokenizer, locate, position_limit
 from tunery.run.folder import Run, is_run, read_json
 from tunery.settings.data import Source
@@ -94,8 +94,10 @@ def new_job(recipe: Recipe) -> Job:
         raise SettingError(f"model: {recipe.model!r:.60} is not a hub id, a folder or a transformers model.")
     config = load_config(base) if base else recipe.model.config
     tokenizer = prepare_tokenizer(_find_tokenizer(recipe, base), recipe)
-    recipe = _resolve(recipe, position_limit(config, tokenizer))
-    method = METHODS[str(recipe.method)](recipe, tokenizer, config)
+    recipe = recipe.model_copy(update={"method": recipe.method or "sft"})
+    kind = find_method(str(recipe.method), config)
+    recipe = _resolve(recipe, kind, position_limit(config, tokenizer))
+    method = kind(recipe, tokenizer, config)
 
     stores: dict[str, dict[str, Store]] = {"train": {}, "eval": {}}
     for source, rows in zip(recipe.sources, opened, strict=True):
@@ -120,7 +122,8 @@ def reopen_job(run: Run, recipe: Recipe) -> Job:
         find_model(str(run.checkpoint("last")), None, recipe.trust_remote_code) if run.checkpoints else base
     )
     own = latest if run.checkpoints else ModelRef(str(run.path / "tokenizer"), None, recipe.trust_remote_code)
-    method = METHODS[str(recipe.method)](recipe, load_tokenizer(own), load_config(latest))
+    config = load_config(latest)
+    method = find_method(str(recipe.method), config)(recipe, load_tokenizer(own), config)
     stores = {
         kind: {name: Store(store_path(run.path, kind, number)) for number, name in enumerate(digests)}
         for kind, digests in read_json(run.path / "run.json")["data"].items()
@@ -160,10 +163,9 @@ def _find_tokenizer(recipe: Recipe, base: ModelRef | None) -> Any:
     return getattr(name, "tokenizer", name)  # a processor holds one
 
 
-def _resolve(recipe: Recipe, limit: int | None) -> Recipe:
+def _resolve(recipe: Recipe, kind: type[Method], limit: int | None) -> Recipe:
     """Fill in what the recipe leaves open, and make its paths independent of the working directory."""
-    method = recipe.method or "sft"
-    chosen = {"method": method, "date": datetime.date.today().isoformat(), **METHODS[method].defaults(recipe)}
+    chosen = {"date": datetime.date.today().isoformat(), **kind.defaults(recipe)}
     if recipe.steps:
         del chosen["epochs"]
     chosen = {key: value for key, value in chosen.items() if getattr(recipe, key) is None}

@@ -1,0 +1,44 @@
+"""A model with a head that gives each sequence a few numbers: a classifier, or a reward model."""
+
+from functools import partial
+
+import numpy as np
+import torch
+from torch import nn
+from transformers import AutoModelForSequenceClassification
+
+from tunery.devices.brands import Device
+from tunery.models.batch import Batch
+from tunery.models.encoder import encode
+from tunery.models.network import Network
+
+
+class ClassifierNetwork(Network):
+    auto_class = AutoModelForSequenceClassification
+    lora_task = "SEQ_CLS"
+
+    def __init__(self, model: nn.Module, device: Device) -> None:
+        super().__init__(model, device)
+        # `transformers` gives decoders a head named `score`, which reads the last token.
+        self.causal = hasattr(self.stock, "score")  # type: ignore[misc]
+
+    def logits(self, batch: Batch) -> torch.Tensor:
+        """[parts, labels], in float32. A decoder reads each part's last token, even if that is the pad token."""
+        if not self.causal:
+            return encode(self, batch, partial(self._pool, batch)).float()
+        states = self.run(self.stock.base_model, batch, use_cache=False)[0]
+        if self.path == "plain":
+            last = [row * states.shape[1] + len(ids) - 1 for row, ids in enumerate(batch.inputs)]
+        else:
+            last = [branch.places[-1] for branch in batch.branches]
+        return self.stock.score(states.flatten(0, 1).index_select(0, batch.tensor(np.array(last)))).float()
+
+    def _pool(self, batch: Batch, states: torch.Tensor) -> torch.Tensor:
+        """[parts, 1, hidden]: each part as a sequence of one token, on which the model's pooling changes nothing."""
+        if getattr(self.stock.config, "classifier_pooling", None) == "mean":
+            return torch.stack([part.mean(0) for part in states.split(list(map(len, batch.inputs)))])[:, None]
+        first = np.array([branch.places[0] for branch in batch.branches])
+        return states.index_select(0, batch.tensor(first))[:, None]
+
+    def probe(self, batch: Batch) -> torch.Tensor:
+        return (self.logits(batch) - 1).square().sum(1)
