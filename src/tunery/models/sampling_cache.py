@@ -1,0 +1,182 @@
+"""Decoding on the fast path, with a cache of keys and values of our own.
+
+The prompts are read as a prefix tree, and each distinct prompt's keys are kept once, for all its rows.
+A row's own keys are written in place into a second buffer, and one softmax spans the two.
+"""
+
+from collections.abc import Iterator, Sequence
+from functools import partial
+
+import numpy as np
+import torch
+from numpy.typing import NDArray
+
+from tunery.core.types import Example, Ids, Tokens
+from tunery.models.attention import Attention, Rule, attending
+from tunery.models.batch import Batch, Indices, shared_length
+from tunery.models.blockwise import BlockwiseAttention
+from tunery.models.network import CausalNetwork
+
+_FIRST_CAPACITY = 64
+
+
+def fill_gaps(alive: NDArray[np.bool_]) -> Indices:
+    """The places that are alive, in an order that leaves most of them where they are."""
+    keep = np.arange(alive.sum())
+    keep[~alive[: len(keep)]] = len(keep) + np.flatnonzero(alive[len(keep) :])
+    return keep
+
+
+class TreeDecoder:
+    """`prompts` are distinct and sorted; `owners[row]` is the row's prompt."""
+
+    def __init__(self, network: CausalNetwork, prompts: Sequence[Ids], owners: Indices) -> None:
+        self.network = network
+        self.lengths, self.owners = np.array([len(prompt) for prompt in prompts]), owners
+        self.longest, self.steps = int(self.lengths.max()), 0
+        # Keys and values, [prompts or rows, key heads, positions, dim], for each call that a pass makes.
+        self.shared: list[list[torch.Tensor]] = []
+        self.own: list[list[torch.Tensor]] = []
+        self._calls = 0
+        hidden = [self._prefill(prompts[part], part) for part in _passes(network, prompts)]
+        self.logits = network.head(torch.cat(hidden))[self._tensor(owners)]
+        self._seat_rows()
+
+    def advance(self, keep: Indices, tokens: torch.Tensor) -> None:
+        if len(keep) < len(self.owners):
+            self._drop_rows(keep)
+        depths = self._tensor(self.lengths[self.owners, None] + self.steps)
+        self.steps += 1
+        hidden = self._run(partial(self._bind_step, depths), tokens, depths)
+        self.logits = self.network.head(hidden[:, 0])
+
+    def _tensor(self, array: NDArray[np.generic]) -> torch.Tensor:
+        return self.network.device.put(torch.from_numpy(array))
+
+    def _run(self, bind: partial[Attention], ids: torch.Tensor, depths: torch.Tensor) -> torch.Tensor:
+        self._calls = 0
+        with attending(bind):
+            return self.network.stock.base_model(
+                input_ids=ids, attention_mask=torch.ones_like(ids), position_ids=depths, use_cache=False
+            )[0]
+
+    def _prefill(self, prompts: Sequence[Ids], part: slice) -> torch.Tensor:
+        """Keep these prompts' keys, and return the hidden state of each one's last token."""
+        examples = [Example((Tokens(ids, np.zeros(len(ids), np.float32)),)) for ids in prompts]
+        batch = Batch(examples, self.network.device.put, share=True)
+        places = self._tensor(np.stack([np.resize(branch.places, self.longest) for branch in batch.branches]))
+        bind = partial(self._bind_prefill, batch, part, places)
+        hidden = self._run(bind, batch.packed(batch.inputs), batch.depths)
+        return hidden[0, self._tensor(np.array([branch.places[-1] for branch in batch.branches]))]
+
+    def _bind_prefill(self, batch: Batch, part: slice, places: torch.Tensor, rule: Rule) -> Attention:
+        inner = BlockwiseAttention(batch, self.network.device.dtype, rule)
+
+        def attend(
+            layer: torch.nn.Module,
+            query: torch.Tensor,
+            key: torch.Tensor,
+            value: torch.Tensor,
+            scale: float,
+            softcap: float | None,
+            dropout: float,
+        ) -> torch.Tensor:
+            if self._calls == len(self.shared):
+                self.shared.append([_empty(x, len(self.lengths), self.longest) for x in (key, value)])
+                self.own.append([_empty(x, len(self.owners), 0) for x in (key, value)])
+            for kept, states in zip(self.shared[self._calls], (key, value), strict=True):
+                kept[part] = states[0].transpose(0, 1)[places].transpose(1, 2)
+            self._calls += 1
+            return inner(layer, query, key, value, scale, softcap, dropout)
+
+        return attend
+
+    def _bind_step(self, depths: torch.Tensor, rule: Rule) -> Attention:
+        lengths = depths - (self.steps - 1)
+        in_prompt = torch.arange(self.longest, device=depths.device).expand(len(depths), -1)
+        in_answer = lengths + torch.arange(self.steps, device=depths.device)
+        allowed = torch.cat([rule(depths, in_prompt) & (in_prompt < lengths), rule(depths, in_answer)], 1)
+        return partial(self._attend_step, torch.where(allowed, 0.0, -torch.inf)[:, None, None])
+
+    def _attend_step(
+        self,
+        bias: torch.Tensor,
+        layer: torch.nn.Module,
+        query: torch.Tensor,
+        key: torch.Tensor,
+        value: torch.Tensor,
+        scale: float,
+        softcap: float | None,
+        dropout: float,
+    ) -> torch.Tensor:
+        shared_keys, shared_values = self.shared[self._calls]
+        own_keys, own_values = self._append(self.own[self._calls], key, value)
+        self._calls += 1
+        # Heads that share keys become more rows of one matmul: [rows, key heads, group, dim].
+        query = (query * scale).reshape(len(query), key.shape[1], -1, query.shape[-1])
+        scores = torch.cat([self._times_prompt(query, shared_keys.mT), query @ own_keys.mT], -1)
+        if softcap:
+            scores = scores.div_(softcap).tanh_().mul_(softcap)
+        weights = (scores + bias).softmax(-1).to(value.dtype)
+        mixed = self._times_prompt(weights[..., : self.longest], shared_values)
+        return mixed.add_(weights[..., self.longest :] @ own_values).flatten(1, 2)[:, None]
+
+    def _append(self, buffers: list[torch.Tensor], *states: torch.Tensor) -> list[torch.Tensor]:
+        """Write this step's key and value, and return all that the rows have so far."""
+        for index, (buffer, new) in enumerate(zip(buffers, states, strict=True)):
+            if buffer.shape[2] < self.steps:  # most answers end long before the limit
+                buffers[index] = _empty(new, len(new), max(_FIRST_CAPACITY, 2 * buffer.shape[2]))
+                buffers[index][:, :, : buffer.shape[2]] = buffer
+            buffers[index][:, :, self.steps - 1 : self.steps] = new
+        return [buffer[:, :, : self.steps] for buffer in buffers]
+
+    def _times_prompt(self, rows: torch.Tensor, prompts: torch.Tensor) -> torch.Tensor:
+        """Each row's [key heads, group, n] times its prompt's [key heads, n, m], which is read once."""
+        if self._seats is None:
+            return rows @ prompts
+        table, owners, seats = self._seats
+        seated = rows[table].transpose(1, 2).flatten(2, 3)
+        return (seated @ prompts).unflatten(2, (table.shape[1], -1))[owners, :, seats]
+
+    def _seat_rows(self) -> None:
+        """A table [prompts, seats] of rows, and each row's place in it. Empty seats hold row 0."""
+        self._seats: tuple[torch.Tensor, ...] | None = None
+        rows = np.arange(len(self.owners))
+        if not np.array_equal(self.owners, rows):
+            seats = np.tril(self.owners[:, None] == self.owners, -1).sum(1)
+            table = np.zeros((len(self.lengths), seats.max() + 1), np.int64)
+            table[self.owners, seats] = rows
+            self._seats = tuple(map(self._tensor, (table, self.owners, seats)))
+
+    def _drop_rows(self, keep: Indices) -> None:
+        owners = self.owners[keep]
+        prompts = fill_gaps(np.isin(np.arange(len(self.lengths)), owners))
+        self._compact(self.own, keep)
+        self._compact(self.shared, prompts)
+        places = np.empty_like(self.lengths)
+        places[prompts] = np.arange(len(prompts))
+        self.lengths, self.owners = self.lengths[prompts], places[owners]
+        self._seat_rows()
+
+    def _compact(self, cache: list[list[torch.Tensor]], keep: Indices) -> None:
+        moved = np.flatnonzero(keep != np.arange(len(keep)))
+        gaps, sources = self._tensor(moved), self._tensor(keep[moved])
+        for buffers in cache:
+            for buffer in buffers if len(moved) else ():
+                buffer[gaps] = buffer[sources]
+            buffers[:] = [buffer[: len(keep)] for buffer in buffers]
+
+
+def _empty(like: torch.Tensor, rows: int, positions: int) -> torch.Tensor:
+    return like.new_empty(rows, like.shape[1], positions, like.shape[3])
+
+
+def _passes(network: CausalNetwork, prompts: Sequence[Ids]) -> Iterator[slice]:
+    """Runs of prompts that add at most a micro-batch of tokens to their first one."""
+    start = added = 0
+    for index in range(1, len(prompts)):
+        added += len(prompts[index]) - shared_length(prompts[index - 1], prompts[index])
+        if added > network.device.micro_batch_tokens:
+            yield slice(start, index)
+            start, added = index, 0
+    yield slice(start, len(prompts))

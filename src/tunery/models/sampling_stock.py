@@ -1,0 +1,79 @@
+"""Decoding with the stock model and its own cache: recurrent models, encoder-decoders and the plain path."""
+
+import inspect
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+import torch
+from transformers import Cache
+from transformers.modeling_outputs import BaseModelOutput
+
+from tunery.core.types import Ids
+from tunery.models.batch import Indices
+from tunery.models.network import Network
+
+
+class StockDecoder:
+    """`prompts` are distinct, and each is read once; `owners[row]` is the row's prompt."""
+
+    def __init__(self, network: Network, prompts: Sequence[Ids], owners: Indices) -> None:
+        self.network = network
+        self.model: Any = network.stock
+        self.accepted = inspect.signature(self.model.forward).parameters
+        self.cache: Cache | None = None
+        self.encoded: torch.Tensor | None = None
+        config = self.model.config
+        ids = np.zeros((2, len(prompts), max(map(len, prompts))), np.int64)
+        for row, prompt in enumerate(prompts):
+            # A decoder goes on from the last column, so its padding is on the left.
+            where = slice(len(prompt)) if config.is_encoder_decoder else slice(-len(prompt), None)
+            ids[0, row, where], ids[1, row, where] = prompt, 1
+        self.ids, self.mask = network.device.put(torch.from_numpy(ids))
+        if config.is_encoder_decoder:
+            with network.taking("plain"):
+                self.encoded = self.model.get_encoder()(input_ids=self.ids, attention_mask=self.mask)[0]
+            start = getattr(config, "decoder_start_token_id", None)
+            start = self.model.generation_config.decoder_start_token_id if start is None else start
+            self.ids = self.ids.new_full((len(prompts), 1), start)
+        self._run()
+        self._select(owners)
+
+    def advance(self, keep: Indices, tokens: torch.Tensor) -> None:
+        self._select(keep)
+        self.ids = torch.cat([self.ids, tokens], 1)
+        if self.encoded is None:
+            self.mask = torch.cat([self.mask, torch.ones_like(tokens)], 1)
+        self._run()
+
+    def _select(self, rows: Indices) -> None:
+        if np.array_equal(rows, np.arange(len(self.ids))):
+            return
+        index: Any = self.network.device.put(torch.from_numpy(rows))
+        self.ids, self.mask, self.logits = self.ids[index], self.mask[index], self.logits[index]
+        if self.encoded is not None:
+            self.encoded = self.encoded[index]
+        if self.cache is not None:
+            self.cache.reorder_cache(index)
+
+    def _run(self) -> None:
+        first = self.cache is None
+        inputs: dict[str, Any] = {"attention_mask": self.mask, "use_cache": True}
+        if self.encoded is not None:
+            inputs["encoder_outputs"] = BaseModelOutput(last_hidden_state=self.encoded)  # type: ignore[arg-type]
+        elif "position_ids" in self.accepted:
+            inputs["position_ids"] = (self.mask.cumsum(1) - 1).clamp(min=0)
+        if "logits_to_keep" in self.accepted:
+            inputs["logits_to_keep"] = 1
+        inputs = self.model.prepare_inputs_for_generation(
+            self.ids,
+            next_sequence_length=None if first else 1,
+            cache=self.cache,
+            is_first_iteration=first,
+            **inputs,
+        )
+        with self.network.taking("plain"):
+            output = self.model(**inputs)
+        self.logits = output.logits[:, -1]
+        # A model that keeps its state in some other form reads all its tokens again at each step.
+        self.cache = next((value for value in output.values() if isinstance(value, Cache)), None)
