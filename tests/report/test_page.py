@@ -8,7 +8,9 @@ from xml.etree.ElementTree import TreeBuilder
 
 import pytest
 import yaml
+from tiny_models import chat_rows, write_jsonl
 
+import tunery
 from tunery.core.errors import SettingError, StorageError
 from tunery.report import charts
 from tunery.report.folders import Series
@@ -74,6 +76,23 @@ def samples(step, *pairs):
 def account(cut=(), dropped=()):
     counts = {"rows": 1000, "kept": 1000 - len(dropped), "examples": 990, "tokens": 12345}
     return {"shape": "chat", **counts, "cut": list(cut), "dropped": list(dropped)}
+
+
+def test_a_real_run_fills_the_page(tiny, tmp_path):
+    data = write_jsonl(tmp_path / "rows.jsonl", chat_rows(4))
+    run = tunery.train(
+        model=tiny(), data=data, out=tmp_path / "a", steps=3, batch_size=2, eval={"data": data}
+    )
+    page = report(run.path)
+    drawn = {title: len(points(figure.find(".//polyline"))) for title, figure in figures(page).items()}
+    assert {
+        "Loss": 3,
+        "Learning rate": 3,
+        "Throughput (tokens/s)": 3,
+        "eval/loss": 2,
+    }.items() <= drawn.items()
+    assert rows(page, "rows")[1][3:7] == ["4", "4", "0", "0"]
+    assert ["batch_size", "2"] in rows(page, "settings")
 
 
 def test_every_number_gets_a_curve(tmp_path):

@@ -9,6 +9,7 @@ import transformers
 from tiny_models import TEMPLATE, chat_rows, write_jsonl
 
 import tunery
+from tunery.trackers.relay import Relay
 
 KEY = "0123456789abcdef" * 2 + "01234567"
 
@@ -46,7 +47,7 @@ def offline(tmp_path, monkeypatch):
 
 @pytest.fixture
 def recipe(tiny, tmp_path):
-    """Four steps, with a checkpoint, an evaluation and samples after every second one."""
+    """Four steps, with a checkpoint and an evaluation after every second one."""
     data = str(write_jsonl(tmp_path / "rows.jsonl", chat_rows(4)))
     return {
         "model": str(tiny()),
@@ -55,23 +56,35 @@ def recipe(tiny, tmp_path):
         "steps": 4,
         "batch_size": 2,
         "lr": 1e-2,
-        "max_new_tokens": 2,
         "save": {"every": 2, "keep": 1},
-        "eval": {"data": {"held": data}, "every": 2, "samples": 1},
+        "eval": {"data": {"held": data}, "every": 2},
     }
 
 
 @pytest.fixture
-def broken_run(recipe):
+def broken_run(recipe, monkeypatch, capsys):
     """Stop after step 2, move the folder, and resume. Returns the folder's new place."""
+    record = Relay.record
 
-    def run(**keys):
+    def record_with_samples(self, event):
+        """Fixed samples follow each evaluation, with the gaps and scripts that generated ones rarely have."""
+        record(self, event)
+        if event["event"] == "eval":
+            samples = [{"prompt": "Say <b>кот</b>", "answer": "a\nb", "reference": None}]
+            record(self, {"event": "samples", "step": event["step"], "set": "held", "samples": samples})
+
+    monkeypatch.setattr(Relay, "record", record_with_samples)
+
+    def run(warning=None, **keys):
         def stop(step):
             return "stop" if step.number == 2 else None
 
         tunery.train(**{**recipe, **keys}, callbacks=[stop])
         folder = Path(recipe["out"]).rename(Path(recipe["out"]).with_name("moved"))
         tunery.resume(folder, callbacks=[])
+        # A tracker's failures become warnings, so a test would not see them otherwise.
+        warnings = {line for line in capsys.readouterr().err.splitlines() if line.startswith("Warning: ")}
+        assert warnings == ({f"Warning: {warning}"} if warning else set())
         assert not (folder / "checkpoints" / "step-2").exists(), "rotation should have deleted it"
         assert not [
             path for path in folder.rglob("*") if path.is_file() and KEY.encode() in path.read_bytes()

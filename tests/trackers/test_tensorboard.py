@@ -1,13 +1,16 @@
 import pytest
 
 
-def test_a_resumed_run_has_each_step_once(broken_run, losses, capsys):
+def test_a_resumed_run_has_each_step_once(broken_run, losses):
     reader = pytest.importorskip("tensorboard.backend.event_processing.event_accumulator")
-    run = broken_run(trackers=["tensorboard"], log_model="end")
+    run = broken_run(
+        trackers=["tensorboard"],
+        log_model="end",
+        warning="log_model has no effect: tensorboard stores no models.",
+    )
 
     events = reader.EventAccumulator(str(run / "tensorboard"), purge_orphaned_data=False).Reload()
     assert [(event.step, event.value) for event in events.Scalars("train/loss")] == losses(run)
     assert [event.step for event in events.Scalars("eval/held/loss")] == [0, 2, 4]
     assert [event.step for event in events.Tensors("samples/held/text_summary")] == [0, 2, 4]
     assert b"batch_size: 2" in events.Tensors("recipe/text_summary")[0].tensor_proto.string_val[0]
-    assert "tensorboard stores no models" in capsys.readouterr().err

@@ -17,7 +17,7 @@ from tunery.report import charts, confusion
 from tunery.report.folders import THROUGHPUT, RunRecord, Series, read_run
 
 _FIRST = {"loss": "Loss", "lr": "Learning rate", THROUGHPUT: "Throughput (tokens/s)"}
-_NO_CURVE = ("epoch", "tokens", "seconds")
+_NO_CURVE = ("epoch", "examples", "tokens", "seconds")
 
 
 def write_report(runs: Sequence[Path], to: Path) -> Path:

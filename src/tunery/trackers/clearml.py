@@ -2,6 +2,8 @@
 
 import json
 import os
+import uuid
+import zipfile
 from typing import Any, ClassVar
 
 from clearml import OutputModel, Task
@@ -33,13 +35,23 @@ class ClearML(Tracker):
 
     def model(self, model: Saved) -> None:
         name = model_name(model)
-        _NewModel(task=self._task, name=name, framework="PyTorch").update_weights_package(
-            weights_path=str(model.path),
-            target_filename=name,
+        files = sorted(model.path.rglob("*"))
+        # update_weights_package would do this in the temporary folder, and fails offline.
+        package = model.path / f"{name}-{uuid.uuid4().hex[:8]}.zip"
+        with zipfile.ZipFile(package, "w") as archive:
+            for file in files:
+                archive.write(file, file.relative_to(model.path))
+        _NewModel(task=self._task, name=name, framework="PyTorch").update_weights(
+            str(package),
+            target_filename=f"{name}.zip",
             iteration=model.step,
+            is_package=True,
             auto_delete_file=False,
+            update_comment=False,
             async_enable=False,
         )
+        if Task.is_offline():
+            self._task._edit()  # writes the list of models now, not only when the task closes
 
     def close(self, failed: bool) -> None:
         if not self._ours:

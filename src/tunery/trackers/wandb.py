@@ -64,6 +64,7 @@ def _start(job: Job) -> "wandb.Run":
             x_disable_stats=True,
             x_disable_machine_info=True,
             x_save_requirements=False,
+            x_transaction_log_flush_interval=0.5,  # a kill would lose the last 15 seconds
         ),
     )
 
