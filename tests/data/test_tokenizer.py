@@ -6,6 +6,8 @@ from masking import base_tokenizer, chat_tokenizer, encoder, example, recipe, sp
 
 from tunery.core.errors import SettingError
 from tunery.data.chat import Chat
+from tunery.data.rows import Row
+from tunery.data.supervised import JOINED
 from tunery.data.tokenizer import has_own_template, prepare_tokenizer, with_plain_template
 
 
@@ -39,8 +41,9 @@ def test_preparing_a_saved_tokenizer_again_changes_nothing(tmp_path):
 def test_plain_transformers_gets_a_base_models_trained_prompt_back(tmp_path, row):
     using = encoder(base_tokenizer())
     ((prompt, _),) = spans(example(using, row))
-    assert using.plain == ("prompt" in row)
-    saved = with_plain_template(using.chat.tokenizer) if using.plain else using.chat.tokenizer
+    plain = using.detect([Row("data.jsonl", 1, row)]).endswith(JOINED)
+    assert plain == ("prompt" in row)
+    saved = with_plain_template(using.chat.tokenizer) if plain else using.chat.tokenizer
     loaded = reloaded(saved, tmp_path)
     assert loaded.apply_chat_template([user("red")], add_generation_prompt=True)["input_ids"] == prompt
     assert prepare_tokenizer(loaded, recipe()).chat_template == using.chat.tokenizer.chat_template

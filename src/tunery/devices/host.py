@@ -7,7 +7,7 @@ from pathlib import Path
 
 import psutil
 
-_M_TRIM_THRESHOLD, _M_MMAP_MAX = -1, -4
+_M_MXFAST, _M_TRIM_THRESHOLD, _M_MMAP_MAX = 1, -1, -4
 
 
 def used_memory() -> int:
@@ -44,7 +44,8 @@ def keep_freed_pages() -> None:
     """Make glibc reuse freed memory. Handing it back and faulting it in again costs about 0.7 s per GB."""
     if libc := _glibc():
         libc.mallopt(_M_MMAP_MAX, 0)
-        libc.mallopt(_M_TRIM_THRESHOLD, 2**31 - 1)
+        libc.mallopt(_M_TRIM_THRESHOLD, -1)
+        libc.mallopt(_M_MXFAST, 0)  # or the crumbs of aligned allocations keep free blocks from merging
 
 
 def release_freed_pages() -> None:

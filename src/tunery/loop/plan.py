@@ -160,4 +160,4 @@ def _saved_per_token(network: Network) -> float:
         network(type(network).probe, batch)
     for parameter in network.parameters():
         saved.pop(parameter.untyped_storage().data_ptr(), None)
-    return sum(storage.nbytes() for storage in saved.values()) / batch.size
+    return sum(storage.nbytes() for storage in saved.values()) / _PROBE_TOKENS

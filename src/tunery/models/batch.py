@@ -14,6 +14,8 @@ Indices = NDArray[np.int64]
 
 # A shorter prefix saves less than gathering its keys costs.
 MIN_SHARED = 4
+# Matmul kernels are built for each new shape, and like round ones.
+ROW_STEP = 32
 
 
 @dataclass(frozen=True)
@@ -25,6 +27,10 @@ class Branch:
 
     places: Indices
     shared: int
+
+
+def round_up(count: int, step: int) -> int:
+    return -(-count // step) * step
 
 
 def sort_key(ids: Ids) -> bytes:
@@ -90,8 +96,8 @@ class Batch:
         return self._put(torch.from_numpy(array))
 
     def packed(self, values: Sequence[NDArray[np.integer]]) -> torch.Tensor:
-        """Values for each part's inputs, as one row: [1, size]."""
-        row = np.empty((1, self.size), np.int64)
+        """Values for each part's inputs, as one row, which zeros fill up to a multiple of `ROW_STEP`."""
+        row = np.zeros((1, round_up(self.size, ROW_STEP)), np.int64)
         for branch, value in zip(self.branches, values, strict=True):
             row[0, branch.places] = value
         return self.tensor(row)

@@ -11,9 +11,11 @@ import numpy as np
 import torch
 
 from tunery.models.attention import Rule
-from tunery.models.batch import Batch
+from tunery.models.batch import Batch, round_up
 
-BLOCK = 128
+BLOCK = 96
+_STEP = 32
+"""Blocks are padded to multiples of this, since the CPU builds and keeps a kernel for each new shape."""
 KEPT_KEYS = 256
 """A block with more keys than this computes its probabilities again in the backward pass."""
 
@@ -45,27 +47,30 @@ class BlockwiseAttention:
         dropout: float,
     ) -> torch.Tensor:
         # Heads that share keys become more rows of one matmul: [key heads, tokens, group, dim].
-        grouped = (query[0] * scale).unflatten(0, (key.shape[1], -1)).transpose(1, 2)
-        options = _Options(softcap, dropout, int(torch.randint(2**62, ())) if dropout else 0)
-        return _Attend.apply(grouped.contiguous(), key[0], value[0], self.blocks, options).flatten(1, 2)[None]
+        grouped = query[0].unflatten(0, (key.shape[1], -1)).transpose(1, 2)
+        options = _Options(scale, softcap, dropout, int(torch.randint(2**62, ())) if dropout else 0)
+        return _Attend.apply(grouped, key[0], value[0], self.blocks, options).flatten(1, 2)[None]
 
 
 def _blocks(batch: Batch, dtype: torch.dtype, rule: Rule) -> Iterator[_Block]:
     for branch in batch.branches:
-        depths = torch.arange(len(branch.places))
-        own = depths[branch.shared :]
-        for queries in own.tensor_split(-(-len(own) // BLOCK)) if len(own) else ():
-            allowed = rule(queries[:, None], depths[None]).expand(len(queries), len(depths)).numpy()
+        length = len(branch.places)
+        for start in range(branch.shared, length, BLOCK):
+            count = min(BLOCK, length - start)
+            depths = torch.arange(start, start + round_up(count, _STEP)).clamp(max=length - 1)
+            allowed = rule(depths[:, None], torch.arange(length)[None]).expand(len(depths), length).numpy()
             seen = _span(allowed.any(0))
-            masked = _span(~allowed[:, seen].all(0))
             places = branch.places[seen]
+            spare = round_up(len(places), _STEP) - len(places)
+            allowed = np.pad(allowed[:, seen], ((0, 0), (0, spare)))
+            masked = _span(~allowed.all(0))
             runs = np.split(places, np.flatnonzero(np.diff(places) != 1) + 1)
-            first = int(branch.places[queries[0]])
-            bias = np.where(allowed[:, seen][:, None, masked], np.float32(0), np.float32("-inf"))
+            first = int(branch.places[start])
+            bias = np.where(allowed[:, None, masked], np.float32(0), np.float32("-inf"))
             yield _Block(
-                queries=slice(first, first + len(queries)),
+                queries=slice(first, first + count),
                 keys=[slice(int(run[0]), int(run[-1]) + 1) for run in runs],
-                key_count=len(places),
+                key_count=len(places) + spare,
                 masked=masked,
                 bias=batch.tensor(bias).to(dtype),
             )
@@ -78,13 +83,31 @@ def _span(flags: np.ndarray) -> slice:
 
 @dataclass(frozen=True)
 class _Options:
+    scale: float
     softcap: float | None
     dropout: float
     seed: int
 
 
-def _gather(states: torch.Tensor, block: _Block) -> torch.Tensor:
-    return torch.cat([states[:, run] for run in block.keys], 1)
+def _at_keys(states: torch.Tensor, block: _Block) -> torch.Tensor:
+    """[key heads, keys, dim], padded with the first token, which the bias hides."""
+    runs = [states[:, run] for run in block.keys]
+    spare = block.key_count - sum(run.stop - run.start for run in block.keys)
+    return torch.cat([*runs, runs[0][:, :1].expand(-1, spare, -1)], 1)
+
+
+def _at_queries(states: torch.Tensor, block: _Block, scale: float = 1.0) -> torch.Tensor:
+    """[key heads, queries × group, dim], padded with zeros."""
+    own = states[:, block.queries]
+    padded = own.new_empty(len(own), len(block.bias), *own.shape[2:])
+    torch.mul(own, scale, out=padded[:, : own.shape[1]])
+    padded[:, own.shape[1] :] = 0
+    return padded.flatten(1, 2)
+
+
+def _unpadded(values: torch.Tensor, block: _Block) -> torch.Tensor:
+    """The reverse, as [queries, key heads, group, dim]."""
+    return values.unflatten(1, (len(block.bias), -1))[:, : block.queries.stop - block.queries.start].transpose(0, 1)
 
 
 def _scatter_add(total: torch.Tensor, block: _Block, values: torch.Tensor) -> None:
@@ -123,13 +146,13 @@ class _Attend(torch.autograd.Function):
         options: _Options,
     ) -> torch.Tensor:
         heads, tokens, group, _ = query.shape
-        output = query.new_empty(tokens, heads, group, value.shape[-1])
+        output = query.new_zeros(tokens, heads, group, value.shape[-1])
         kept: list[torch.Tensor | None] = []
         for block in blocks:
-            found = _probabilities(query[:, block.queries].flatten(1, 2), _gather(key, block), block, options)
+            found = _probabilities(_at_queries(query, block, options.scale), _at_keys(key, block), block, options)
             weights = found[0] if found[2] is None else found[0] * found[2]
-            mixed = torch.bmm(weights, _gather(value, block))
-            output[block.queries] = mixed.unflatten(1, (-1, group)).transpose(0, 1)
+            mixed = torch.bmm(weights, _at_keys(value, block))
+            output[block.queries] = _unpadded(mixed, block)
             kept += found if block.key_count <= KEPT_KEYS else (None, None, None)
         ctx.save_for_backward(query, key, value, *kept)
         ctx.blocks, ctx.options = blocks, options
@@ -140,22 +163,23 @@ class _Attend(torch.autograd.Function):
     def backward(ctx: Any, grad_output: torch.Tensor) -> tuple[torch.Tensor | None, ...]:
         query, key, value, *kept = ctx.saved_tensors
         grad_output = grad_output.transpose(0, 1)
-        grad_query = torch.empty_like(query)
+        grad_query = torch.zeros_like(query)
         grad_key, grad_value = (x.new_zeros(x.shape, dtype=torch.float32) for x in (key, value))
         for index, block in enumerate(ctx.blocks):
-            queries, keys = query[:, block.queries].flatten(1, 2).contiguous(), _gather(key, block)
+            queries, keys = _at_queries(query, block, ctx.options.scale), _at_keys(key, block)
             probabilities, slope, factors = kept[3 * index : 3 * index + 3]
             if probabilities is None:
                 probabilities, slope, factors = _probabilities(queries, keys, block, ctx.options)
-            grad_mixed = grad_output[:, block.queries].flatten(1, 2).contiguous()
+            grad_mixed = _at_queries(grad_output, block)
             weights = probabilities if factors is None else probabilities * factors
             _scatter_add(grad_value, block, torch.bmm(weights.mT, grad_mixed))
-            grad = torch.bmm(grad_mixed, _gather(value, block).mT)
+            grad = torch.bmm(grad_mixed, _at_keys(value, block).mT)
             if factors is not None:
                 grad *= factors
             grad = torch._softmax_backward_data(grad, probabilities, -1, grad.dtype)
             if slope is not None:
                 grad *= slope
-            grad_query[:, block.queries] = torch.bmm(grad, keys).unflatten(1, (-1, query.shape[2]))
+            own = grad_query.transpose(0, 1)[block.queries]
+            torch.mul(_unpadded(torch.bmm(grad, keys), block), ctx.options.scale, out=own)
             _scatter_add(grad_key, block, torch.bmm(grad.mT, queries))
         return grad_query, grad_key.to(key.dtype), grad_value.to(value.dtype), None, None

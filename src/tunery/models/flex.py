@@ -21,10 +21,11 @@ def _kernel(function: Callable[..., Any], device: str) -> Callable[..., Any]:
 class FlexAttention:
     def __init__(self, batch: Batch, dtype: torch.dtype, rule: Rule) -> None:
         # In depth-first order, the tokens that share a branch with a token and follow it end at `last`.
-        ends = np.zeros(batch.size, np.int64)
+        size = batch.depths.shape[1]
+        ends = np.arange(size)
         for branch in batch.branches:
             ends[branch.places] = np.maximum(ends[branch.places], branch.places[-1])
-        last, depths, final = batch.tensor(ends), batch.depths[0], batch.size - 1
+        last, depths, final = batch.tensor(ends), batch.depths[0], size - 1
 
         def visible(row: Any, head: Any, query: torch.Tensor, key: torch.Tensor) -> torch.Tensor:
             query, key = query.clamp(max=final), key.clamp(max=final)  # tiles reach past the end
@@ -32,7 +33,7 @@ class FlexAttention:
             return related & rule(depths[query], depths[key])
 
         build = _kernel(create_block_mask, depths.device.type)
-        self.mask = build(visible, None, None, batch.size, batch.size, device=depths.device)
+        self.mask = build(visible, None, None, size, size, device=depths.device)
 
     def __call__(
         self,
