@@ -1,13 +1,29 @@
-"""Scores a model on named sets."""
+"""Scores a model on named sets, a chunk at a time, so that memory does not grow with a set."""
 
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import nullcontext
+from itertools import islice
+from typing import Any
 
-from tunery.core.types import Event, Example
+import numpy as np
+
+from tunery.core.console import notice
+from tunery.core.errors import SettingError
+from tunery.core.metric import Metric
+from tunery.core.types import Event, Example, Ids
+from tunery.evaluation.answering import answer, inputs_of
+from tunery.evaluation.tally import Tally
 from tunery.loop.executor import Executor
 from tunery.methods.base import Method
+from tunery.metrics import NEED_REFERENCES, find_metrics
+from tunery.settings.loading import LIVE
 
-_CHUNK = 64
+_SAMPLES = 4
+_GLIMPSE = 64
+"""The tokens of a sample answer that neither a metric nor the user asked for."""
+_INTERNAL = ("references", "repeat", "prompt_length")
+
+Records = list[dict[str, Any]]
 
 
 class Evaluator:
@@ -15,23 +31,171 @@ class Evaluator:
 
     def __init__(self, method: Method, sets: Mapping[str, Sequence[Example]]) -> None:
         self.method, self.sets = method, sets
+        wanted = method.recipe.eval.metrics
+        if gone := [item for item in wanted if isinstance(item, str) and item.startswith(LIVE)]:
+            notice(f"Going on without {', '.join(gone)}: pass the function as a metric again to keep it.")
+        self._wanted = [item for item in wanted if item not in gone]
+        self._own = method.metrics()
+        asked = self._named_metrics()
+        self._measured = {
+            name: self._measurable(examples, self._own | asked) for name, examples in sets.items()
+        }
+        labelled = [name for name, examples in sets.items() if any(map(_is_labelled, examples))]
+        for metric in asked if labelled else ():
+            if not any(metric in self._measured[name] for name in labelled):
+                needs = "a prompt and a reference answer" if metric in NEED_REFERENCES else "a prompt"
+                raise SettingError(
+                    f"eval.metrics: {metric} needs rows with {needs}, and {', '.join(labelled)} has none "
+                    f"under method {method.recipe.method}. Remove the metric, or give other data."
+                )
+        self.names = [f"{name}/{metric}" for name in labelled for metric in self._measured[name]]
 
-    @property
-    def names(self) -> list[str]:
-        return [f"{name}/loss" for name in self.sets]
+    def run(
+        self,
+        executor: Executor,
+        progress: Callable[[int, int], None],
+        predicted: Callable[[str, Records], None] | None = None,
+        intervals: bool = False,
+    ) -> list[Event]:
+        """An eval event, then any samples events, without their step.
 
-    def run(self, executor: Executor, progress: Callable[[int, int], None]) -> list[Event]:
-        """An eval event, then any others, without their step. `progress(done, total)` may raise to stop."""
-        objective, metrics = self.method.objective, {}
-        done, total = 0, sum(map(len, self.sets.values()))
-        with nullcontext() if self.method.recipe.eval.packing else executor.network.taking("plain"):
+        `progress(done, total)` may raise to stop. `predicted(set, predictions)` gets every example's result.
+        """
+        recipe = self.method.recipe
+        event: Event = {"event": "eval", "metrics": {}}
+        events, done, total = [event], 0, sum(map(len, self.sets.values()))
+        with nullcontext() if recipe.eval.packing else executor.network.taking("plain"):
             for name, examples in self.sets.items():
-                loss = count = 0.0
-                for start in range(0, len(examples), _CHUNK):
-                    progress(done, total)
-                    chunk = list(examples[start : start + _CHUNK])
-                    loss += sum(executor.map(lambda n, batch: objective(n, batch).sums.tolist(), chunk))
-                    count += sum(map(objective.count, chunk))
-                    done += len(chunk)
-                metrics[f"{name}/loss"] = loss / count
-        return [{"event": "eval", "metrics": metrics}]
+                metrics = self._own | self._named_metrics()
+                tallies = {
+                    key: Tally(metrics[key], recipe.seed if intervals else None)
+                    for key in self._measured[name]
+                }
+                generates = any(tally.metric.generates for tally in tallies.values())
+                samples = _Samples(_SAMPLES if recipe.eval.samples is None else recipe.eval.samples)
+                progress(done, total)
+                for inputs in self._chunks(executor, examples, generates):
+                    records = self._records(executor, examples, inputs, generates, samples)
+                    scores = _count(tallies, records, inputs, each=predicted is not None)
+                    if predicted:
+                        predicted(name, list(map(_prediction, records, scores)))
+                    progress(done := done + len(records), total)
+                for key, tally in tallies.items():
+                    if (full := f"{name}/{key}") in self.names:
+                        event["metrics"][full] = tally.value()
+                        if intervals:
+                            event.setdefault("intervals", {})[full] = tally.interval()
+                        for detail, value in tally.details().items():
+                            event.setdefault(detail, {})[name] = value
+                if samples.records:
+                    events.append({"event": "samples", "set": name, "samples": samples.shown()})
+        return events
+
+    def _named_metrics(self) -> dict[str, Metric]:
+        return find_metrics(self._wanted, self.method.recipe.eval.answer_pattern, reported=self._own)
+
+    def _measurable(self, examples: Sequence[Example], metrics: Mapping[str, Metric]) -> list[str]:
+        """The metrics that this set has the rows for."""
+        if not any(metric.generates for metric in metrics.values()):
+            return list(metrics)
+        prompts = any(self.method.prompt(example) is not None for example in examples)
+        references = prompts and any(example.info.get("reference") is not None for example in examples)
+        return [
+            name
+            for name, metric in metrics.items()
+            if not metric.generates
+            or (references if name in NEED_REFERENCES and name not in self._own else prompts)
+        ]
+
+    def _chunks(
+        self, executor: Executor, examples: Sequence[Example], generates: bool
+    ) -> Iterator[list[list[int]]]:
+        """Enough inputs at a time to fill the device. An input is the indices of its examples."""
+        inputs = (
+            inputs_of(self.method, examples) if generates else ([index] for index in range(len(examples)))
+        )
+        while chunk := list(islice(inputs, executor.network.device.micro_batch_tokens // 16)):
+            yield chunk
+
+    def _records(
+        self,
+        executor: Executor,
+        examples: Sequence[Example],
+        inputs: list[list[int]],
+        generates: bool,
+        samples: "_Samples",
+    ) -> Records:
+        method, recipe = self.method, self.method.recipe
+        chunk = {index: examples[index] for indices in inputs for index in indices}
+        scores = executor.map(method.score, list(chunk.values()))
+        records = {
+            index: {"index": index, **example.info, **score}
+            for (index, example), score in zip(chunk.items(), scores, strict=True)
+        }
+        prompts: dict[int, Ids] = {}
+        for first, *_ in inputs:
+            prompt = method.prompt(chunk[first])
+            if prompt is not None and (samples.take(prompt, records[first]) or generates):
+                prompts[first] = prompt
+        brief = not generates and recipe.eval.samples is None
+        answers = answer(
+            method,
+            executor,
+            prompts,
+            min(recipe.max_new_tokens, _GLIMPSE) if brief else recipe.max_new_tokens,
+        )
+        for indices in inputs:
+            if (first := indices[0]) in prompts:
+                rows, text = [records[index] for index in indices], method.tokenizer.decode(prompts[first])
+                references = [str(row["reference"]) for row in rows if row.get("reference") is not None]
+                for row in rows:
+                    row.setdefault("prompt", text)
+                    row.update(answer=answers[first], references=references, repeat=row is not rows[0])
+        return list(records.values())
+
+
+class _Samples:
+    """The records of a set's first few distinct prompts."""
+
+    def __init__(self, count: int) -> None:
+        self.count = count
+        self.records: dict[bytes, dict[str, Any]] = {}
+
+    def take(self, prompt: Ids, record: dict[str, Any]) -> bool:
+        return len(self.records) < self.count and self.records.setdefault(prompt.tobytes(), record) is record
+
+    def shown(self) -> Records:
+        return [{key: r.get(key) for key in ("prompt", "answer", "reference")} for r in self.records.values()]
+
+
+def _is_labelled(example: Example) -> bool:
+    return not example.info.get("unlabelled")
+
+
+def _count(
+    tallies: Mapping[str, Tally], records: Records, inputs: list[list[int]], each: bool
+) -> list[dict[str, float]]:
+    """Add a chunk to the tallies. With `each`, return every answer's own scores."""
+    owners = [indices[0] for indices in inputs for _ in indices]
+    scores: list[dict[str, float]] = [{} for _ in records]
+    for name, tally in tallies.items():
+        metric = tally.metric
+        places = [
+            place
+            for place, record in enumerate(records)
+            if not record.get("unlabelled") and ("references" in record or not metric.generates)
+        ]
+        if not places:
+            continue
+        rows = np.asarray(metric.statistics([records[place] for place in places]), np.float64)
+        tally.add(rows, [owners[place] for place in places])
+        if each and metric.generates and metric.additive:
+            for place, row in zip(places, rows, strict=True):
+                if row.any():
+                    scores[place][name] = float(metric.value(row))
+    return scores
+
+
+def _prediction(record: dict[str, Any], scores: dict[str, float]) -> dict[str, Any]:
+    kept = {key: value for key, value in record.items() if key not in _INTERNAL}
+    return kept | ({"metrics": scores} if scores else {})

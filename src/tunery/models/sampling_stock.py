@@ -12,6 +12,7 @@ from transformers.modeling_outputs import BaseModelOutput
 from tunery.core.types import Ids
 from tunery.models.batch import Indices
 from tunery.models.network import Network
+from tunery.models.seq2seq import decoder_start
 
 
 class StockDecoder:
@@ -33,9 +34,7 @@ class StockDecoder:
         if config.is_encoder_decoder:
             with network.taking("plain"):
                 self.encoded = self.model.get_encoder()(input_ids=self.ids, attention_mask=self.mask)[0]
-            start = getattr(config, "decoder_start_token_id", None)
-            start = self.model.generation_config.decoder_start_token_id if start is None else start
-            self.ids = self.ids.new_full((len(prompts), 1), start)
+            self.ids = self.ids.new_full((len(prompts), 1), decoder_start(config))
         self._run()
         self._select(owners)
 

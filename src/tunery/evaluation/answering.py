@@ -1,0 +1,61 @@
+"""From examples to their distinct prompts, and from prompts to the model's answers as text."""
+
+import hashlib
+from collections.abc import Iterator, Sequence
+from itertools import pairwise
+from typing import Any
+
+import numpy as np
+
+from tunery.core.types import Example, Ids
+from tunery.loop.executor import Executor
+from tunery.methods.base import Method
+from tunery.models.sampler import Sample, sample
+
+
+def inputs_of(method: Method, examples: Sequence[Example]) -> Iterator[list[int]]:
+    """The indices of the examples, with those that have the same prompt together, in order of appearance."""
+
+    def key(index: int) -> bytes:
+        prompt = method.prompt(examples[index])
+        text = f"row {index}" if prompt is None else str(prompt.tolist())
+        return hashlib.blake2b(text.encode(), digest_size=8).digest()
+
+    keys = np.fromiter(map(key, range(len(examples))), "S8", len(examples))
+    _, firsts, places = np.unique(keys, return_index=True, return_inverse=True)
+    order = np.argsort(firsts[places], kind="stable")
+    for start, end in pairwise(np.flatnonzero(np.diff(places[order], prepend=-1, append=-1))):
+        yield order[start:end].tolist()
+
+
+def stop_ids(model: Any, tokenizer: Any) -> set[int]:
+    """Where a model that its method has configured ends an answer."""
+    known = model.generation_config.eos_token_id
+    return {*(known if isinstance(known, list) else [known]), tokenizer.eos_token_id} - {None}
+
+
+def answer_text(tokenizer: Any, found: Sample) -> str:
+    """Special tokens stay, as tool calls and reasoning are marked with them; only the framing goes."""
+    framing = {tokenizer.bos_token_id, tokenizer.pad_token_id}
+    ids = found.ids[:-1] if found.stopped else found.ids
+    return tokenizer.decode([token for token in ids.tolist() if token not in framing]).strip()
+
+
+def answer(
+    method: Method, executor: Executor, prompts: dict[int, Ids], max_new_tokens: int
+) -> dict[int, str]:
+    """The answers to prompts that are keyed by their example's index, which seeds any sampling."""
+    network = executor.network
+
+    def generate(indices: Sequence[int]) -> list[str]:
+        samples = sample(
+            network,
+            [prompts[index] for index in indices],
+            max_new_tokens=max_new_tokens,
+            stop_ids=stop_ids(network.stock, method.tokenizer),
+            temperature=getattr(method, "eval_temperature", 0.0),
+            seeds=[method.recipe.seed << 32 | index for index in indices],
+        )
+        return [answer_text(method.tokenizer, found) for found in samples]
+
+    return dict(zip(prompts, executor.spread(generate, list(prompts)), strict=True)) if prompts else {}

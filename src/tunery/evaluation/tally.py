@@ -1,0 +1,67 @@
+"""A metric's running sums, with confidence intervals from a bootstrap that needs one pass."""
+
+from collections.abc import Iterator
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from tunery.core.metric import Metric
+
+REPLICATES = 1000
+_SLOW_REPLICATES = 200
+"""For a metric that has to look at all its rows again for each one."""
+Numbers = NDArray[np.float64]
+
+
+class Tally:
+    """With a `seed`, each input also counts a Poisson(1) number of times in each replicate of the set."""
+
+    def __init__(self, metric: Metric, seed: int | None = None) -> None:
+        self.metric = metric
+        self._random = None if seed is None else np.random.default_rng(seed)
+        self._sums: Any = 0.0
+        self._replicates: Any = 0.0
+        self._rows: list[Numbers] = []
+        self._inputs = 0
+
+    def add(self, rows: Numbers, inputs: list[int]) -> None:
+        """Statistics [records, k], and each record's input. Records of one input are resampled together."""
+        distinct, places = np.unique(inputs, return_inverse=True)
+        self._inputs += len(distinct)
+        if not self.metric.additive:
+            self._rows.append(rows)
+            return
+        self._sums = self._sums + rows.sum(0)
+        if self._random:
+            counts = self._random.poisson(1, (len(distinct), REPLICATES))
+            self._replicates = self._replicates + counts[places].T @ rows
+
+    def _total(self) -> Numbers:
+        return self._sums if self.metric.additive else np.concatenate(self._rows)
+
+    def value(self) -> float:
+        with np.errstate(all="ignore"):
+            return float(self.metric.value(self._total())) if self._inputs else float("nan")
+
+    def details(self) -> dict[str, Any]:
+        return dict(self.metric.details(self._total())) if self.metric.details and self._inputs else {}
+
+    def interval(self) -> list[float] | None:
+        """The middle 95% of the replicates' values."""
+        if self._inputs < 2:
+            return None
+        with np.errstate(all="ignore"):
+            values = np.array([self.metric.value(replicate) for replicate in self._resampled()], np.float64)
+        values = values[np.isfinite(values)]
+        return np.quantile(values, [0.025, 0.975]).tolist() if len(values) else None
+
+    def _resampled(self) -> Iterator[Numbers]:
+        assert self._random
+        if self.metric.additive:
+            yield from (sums for sums in self._replicates if sums.any())  # a small set can come out empty
+        else:
+            rows = self._total()
+            yield from (
+                rows[self._random.integers(len(rows), size=len(rows))] for _ in range(_SLOW_REPLICATES)
+            )

@@ -1,0 +1,93 @@
+"""Metrics of generated text, by name or as a user's function. They serve evaluation and RL rewards."""
+
+import difflib
+from collections.abc import Callable, Collection, Sequence
+from functools import partial
+from typing import Any
+
+import numpy as np
+
+from tunery.core.errors import SettingError
+from tunery.core.imports import is_reference, load_function
+from tunery.core.metric import Metric
+from tunery.metrics import answers, overlap
+from tunery.metrics.functions import function_metric
+
+_ROUGE = ("rouge1", "rouge2", "rougeL")
+NEED_REFERENCES = ("exact_match", "f1", "bleu", "chrf", *_ROUGE, "tool_call_match")
+_DISTINCT = {f"distinct-{n}": n for n in range(1, 5)}
+NAMES = (*NEED_REFERENCES, "valid_json", *_DISTINCT)
+"""The metrics that can be asked for by name. `rouge` stands for its three."""
+
+
+def _makers(answer_pattern: str | None, single: bool) -> dict[str, Callable[[], Metric]]:
+    return {
+        "exact_match": partial(answers.exact_match, answer_pattern),
+        "f1": answers.token_f1,
+        "bleu": partial(overlap.bleu, single),
+        "chrf": overlap.chrf,
+        **{name: partial(overlap.rouge, name) for name in _ROUGE},
+        "tool_call_match": answers.tool_call_match,
+        "valid_json": answers.valid_json,
+        **{name: partial(answers.distinct, n) for name, n in _DISTINCT.items()},
+    }
+
+
+def find_metrics(
+    wanted: Sequence[str | Callable[..., Any]],
+    answer_pattern: str | None = None,
+    reported: Collection[str] = (),
+) -> dict[str, Metric]:
+    """Those of `eval.metrics` that are not `reported` anyway, good for one pass over one set."""
+    makers = _makers(answer_pattern, single=False)
+    found: dict[str, Metric] = {}
+    for item in wanted:
+        if callable(item) or is_reference(item):
+            function = load_function(item, "eval.metrics")
+            name = item.rpartition(":")[2] if isinstance(item, str) else _name_of(item)
+            if name in found or name in reported:
+                raise SettingError(f"eval.metrics: two metrics are called '{name}'. Rename the function.")
+            found[name] = function_metric(name, function)
+        elif item not in reported:
+            for name in _ROUGE if item == "rouge" else [_known(item, "eval.metrics", ["rouge", *reported])]:
+                found[name] = makers[name]()
+    return found
+
+
+def scorer(
+    name: str, answer_pattern: str | None = None, setting: str = "rewards"
+) -> Callable[..., list[float | None]]:
+    """The metric as `score(completions, references)`: its value for each completion alone, or None.
+
+    Each completion has one reference, a list of them, or None.
+    """
+    make = _makers(answer_pattern, single=True)[_known(name, setting, [])]
+    make()  # a missing package or a broken pattern shows now
+
+    def score(completions: Sequence[str], references: Sequence[Any] | None = None) -> list[float | None]:
+        values: list[float | None] = []
+        for completion, given in zip(completions, references or [None] * len(completions), strict=True):
+            listed = [] if given is None else given if isinstance(given, list | tuple) else [given]
+            metric, record = make(), {"answer": completion, "references": [str(text) for text in listed]}
+            value = metric.value(np.asarray(metric.statistics([record]), np.float64)[0])
+            values.append(None if np.isnan(value) else float(value))
+        return values
+
+    return score
+
+
+def _name_of(function: Callable[..., Any]) -> str:
+    function = getattr(function, "func", function)
+    return getattr(function, "__name__", type(function).__name__).strip("<>")
+
+
+def _known(name: str, setting: str, others: Sequence[str]) -> str:
+    known = [*NAMES, *others]
+    spelled = {each.lower().replace("-", "").replace("_", ""): each for each in NAMES}
+    if found := spelled.get(name.lower().replace("-", "").replace("_", "")):
+        return found
+    near = "".join(f" Did you mean {each}?" for each in difflib.get_close_matches(name, known, 1))
+    raise SettingError(
+        f"{setting}: there is no metric '{name}'.{near} Choose from {', '.join(known)}, "
+        "or give a function as file.py:name."
+    )
