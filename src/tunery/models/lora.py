@@ -17,10 +17,11 @@ if TYPE_CHECKING:
 
 
 def add_lora(model: PreTrainedModel, lora: Lora, task: str, base: "ModelRef", tokens: list[int]) -> Any:
-    """`tokens` are those that the base has never seen. Their embeddings train, or they could not be learned."""
+    """`tokens` are new to the base. Their embeddings train, or they could not be learned."""
     names = {module: name for name, module in model.named_modules()}
     embeddings, head = model.get_input_embeddings(), model.get_output_embeddings()
-    layers = [embeddings] if head is None or head.weight is embeddings.weight else [embeddings, head]
+    tied = head is not None and head.weight is embeddings.weight
+    layers = [names[layer] for layer in (embeddings, head) if layer is not None]
     for setting, wanted in (("targets", lora.targets or []), ("train", lora.train)):
         for target in wanted:
             if target != "all-linear" and not any(
@@ -32,7 +33,11 @@ def add_lora(model: PreTrainedModel, lora: Lora, task: str, base: "ModelRef", to
                 raise SettingError(
                     f"lora.{setting}: the model has no layer '{target}'. It has {', '.join(sorted(leaves))}."
                 )
-    rows = {names[layer]: tokens for layer in layers if not names[layer].endswith(tuple(lora.train))}
+    whole = list(lora.train)
+    by_row = [layer for layer in layers if not layer.endswith(tuple(whole))] if tokens else []
+    if tied and len(by_row) == 1:  # PEFT cannot train rows of a layer whose twin trains in full
+        whole.append(by_row.pop())
+    rows = dict.fromkeys(by_row[:1] if tied else by_row, tokens)  # a tied head follows the embeddings
     # PEFT cannot adapt all of a Mamba block's layers, and knows which it can.
     everything = None if "mamba" in model.config.model_type else "all-linear"
     config = peft.LoraConfig(
@@ -41,8 +46,8 @@ def add_lora(model: PreTrainedModel, lora: Lora, task: str, base: "ModelRef", to
         lora_alpha=lora.alpha,
         lora_dropout=lora.dropout,
         target_modules=everything if lora.targets in (None, ["all-linear"]) else lora.targets,
-        modules_to_save=lora.train or None,
-        trainable_token_indices=rows if tokens and rows else None,
+        modules_to_save=whole or None,
+        trainable_token_indices=rows or None,
     )
     with warnings.catch_warnings(action="ignore"):  # advice on Conv1D and tied weights, which we handle
         try:
@@ -58,15 +63,20 @@ def load_adapter_weights(model: Any, checkpoint: Path) -> None:
     peft.set_peft_model_state_dict(model, load_file(checkpoint / "adapter_model.safetensors"))
 
 
+def load_adapter(base: PreTrainedModel, adapter: "ModelRef") -> Any:
+    """The adapter beside its base, unmerged, and stopping where it was trained to."""
+    with warnings.catch_warnings(action="ignore"):
+        model = peft.PeftModel.from_pretrained(base, adapter.name, revision=adapter.revision)
+    if adapter.file("generation_config.json"):
+        base.generation_config = GenerationConfig.from_pretrained(adapter.name, revision=adapter.revision)
+    return model
+
+
 def merge_adapter(base: PreTrainedModel, adapter: "ModelRef") -> PreTrainedModel:
     with warnings.catch_warnings(action="ignore"):
-        model = peft.PeftModel.from_pretrained(
-            base, adapter.name, revision=adapter.revision
-        ).merge_and_unload()
+        model = load_adapter(base, adapter).merge_and_unload()
     embeddings, head = model.get_input_embeddings(), model.get_output_embeddings()
     if head is not None and not torch.equal(embeddings.weight, head.weight):
         for config in (model.config, model.config.get_text_config()):
             config.tie_word_embeddings = False  # or loading would tie what was trained apart
-    if adapter.file("generation_config.json"):
-        model.generation_config = GenerationConfig.from_pretrained(adapter.name, revision=adapter.revision)
     return model.requires_grad_()

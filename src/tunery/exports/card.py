@@ -1,0 +1,141 @@
+"""The model card: what an export is, how it was trained, how it did and how to use it."""
+
+import re
+import string
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from pathlib import PureWindowsPath
+from typing import Any
+
+import yaml
+from huggingface_hub import ModelCardData
+
+from tunery.core.types import Event
+
+_LOCAL = ("out", "callbacks", "trackers", "log_model", "save", "memory")
+_PROSE = ("system", "template_args", "answer_pattern", "new_tokens", "eos_token")  # may open with a slash
+_TASKS = {
+    "AutoModelForCausalLM": "text-generation",
+    "AutoModelForMaskedLM": "fill-mask",
+    "AutoModelForSequenceClassification": "text-classification",
+}
+
+
+@dataclass(frozen=True)
+class Card:
+    name: str
+    """The repository, or the folder or file, that the export is loaded from."""
+    format: str
+    auto_class: str
+    labels: Mapping[int, str]
+    chats: bool
+    base: str | None
+    """The hub id of the model that training started from, if it has one."""
+    settings: Mapping[str, Any]
+    step: int
+    events: Sequence[Event]
+
+    def render(self, verified: str, stops: Sequence[int]) -> str:
+        library = {"hf": "transformers", "adapter": "peft", "gguf": "gguf"}[self.format]
+        relation = "adapter" if self.format == "adapter" else "finetune"
+        front = ModelCardData(
+            base_model=self.base,
+            base_model_relation=relation if self.base else None,
+            library_name=library,
+            pipeline_tag=_TASKS.get(self.auto_class),
+            tags=["tunery", self.settings["method"], *(["lora"] if self.settings.get("lora") else [])],
+        )
+        settings = _public({key: value for key, value in self.settings.items() if key not in _LOCAL})
+        what = "A LoRA adapter for" if self.format == "adapter" else "A fine-tune of"
+        parts = [
+            f"---\n{front.to_yaml()}\n---",
+            f"# {_text(self.name)}",
+            f"{what} {_text(settings['model'])}, trained with tunery ({settings['method']}) for "
+            f"{self.step:,} steps. The licences of that model and of the training data apply.",
+            "## How to use it",
+            self._usage(stops),
+            "## Results",
+            self._results(),
+            f"Loaded again and compared with the checkpoint, it gave {verified}.",
+            "## Settings",
+            "Those that are not listed had their defaults.",
+            _fenced(yaml.safe_dump(settings, sort_keys=False, allow_unicode=True), "yaml"),
+        ]
+        return "\n\n".join(parts) + "\n"
+
+    def _usage(self, stops: Sequence[int]) -> str:
+        if self.format == "gguf":
+            return "Give the GGUF file to `llama-server -m`, or the Modelfile to `ollama create NAME -f`."
+        library, loader, head = "transformers", self.auto_class, ""
+        if self.format == "adapter":
+            library, loader = "peft", loader.replace("AutoModel", "AutoPeftModel").replace("ForMaskedLM", "")
+            if loader.endswith("Classification"):  # PEFT takes the head's size from the base
+                head = f", id2label={dict(self.labels)!r}, ignore_mismatched_sizes=True"
+        lines = [
+            f"from {library} import {loader}",
+            "from transformers import AutoTokenizer\n",
+            f"tokenizer = AutoTokenizer.from_pretrained({self.name!r})",
+            f"model = {loader}.from_pretrained({self.name!r}{head})",
+        ]
+        if self.chats:
+            system = [{"role": "system", "content": text} for text in [self.settings.get("system")] if text]
+            arguments = f", **{found!r}" if (found := self.settings.get("template_args")) else ""
+            lines += [
+                f"messages = {[*system, {'role': 'user', 'content': 'Hello'}]!r}",
+                "inputs = tokenizer.apply_chat_template(",
+                f"    messages, add_generation_prompt=True, return_tensors='pt'{arguments}\n)",
+            ]
+        else:
+            lines.append("inputs = tokenizer('Hello', return_tensors='pt')")
+        if self.auto_class.endswith(("CausalLM", "Seq2SeqLM")):
+            # PEFT takes the generation config from the base.
+            until = f", eos_token_id={list(stops)}" if self.format == "adapter" and stops else ""
+            lines.append(f"print(tokenizer.decode(model.generate(**inputs, max_new_tokens=64{until})[0]))")
+        else:
+            lines.append("print(model(**inputs).logits)")
+        return _fenced("\n".join(lines) + "\n", "python")
+
+    def _results(self) -> str:
+        def measured(step: int) -> dict[str, Any]:
+            found = {}
+            for event in self.events:
+                if event["step"] == step and event["event"] == "train":
+                    found["training loss"] = event.get("loss")
+                elif event["step"] == step and event["event"] == "eval":
+                    found |= event["metrics"]
+            return found
+
+        before, after = measured(0), measured(self.step)
+        rows = [
+            f"| {_text(name)} | {_number(before.get(name))} | {_number(after.get(name))} |"
+            for name in after | before
+        ]
+        return "\n".join([f"| | Before training | Step {self.step} |", "|---|---:|---:|", *rows])
+
+
+def _public(value: Any) -> Any:
+    """Settings less those that are not set, with each absolute path cut down to its last name."""
+    if isinstance(value, dict):
+        kept = {key: item if key in _PROSE else _public(item) for key, item in value.items()}
+        return {key: item for key, item in kept.items() if item not in (None, [], {})}
+    if isinstance(value, list):
+        return [_public(item) for item in value]
+    if isinstance(value, str) and re.match(r"[/\\~]|[A-Za-z]:[/\\]|file:", value):
+        return PureWindowsPath(value).name  # which takes both kinds of slash
+    return value
+
+
+def _number(value: Any) -> str:
+    return f"{value:.4g}" if isinstance(value, int | float) else ""
+
+
+def _text(text: str) -> str:
+    """One line in which Markdown and HTML see nothing but text."""
+    return "".join(
+        f"\\{c}" if c in string.punctuation and c not in "/-." else c for c in " ".join(text.split())
+    )
+
+
+def _fenced(text: str, language: str) -> str:
+    fence = "`" * max([3, *(len(run) + 1 for run in re.findall("`+", text))])
+    return f"{fence}{language}\n{text}{fence}"

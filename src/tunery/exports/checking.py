@@ -1,0 +1,115 @@
+"""What a model and its tokenizer do with a few inputs, and whether an export does the same."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+
+from tunery.core.errors import ModelError
+from tunery.core.types import Tokens
+from tunery.data.chat import Chat
+from tunery.data.messages import Message, RowError
+from tunery.settings.recipe import Recipe
+
+TOLERANCES = {"f32": 1e-4, "f16": 2e-2, "bf16": 2e-1, "q8_0": 2e-1}
+"""How far rounding may move the logits: the root mean square of the change, relative to theirs."""
+
+_LENGTH = 96
+# What tokenizers disagree on: digits, contractions, runs of whitespace, other scripts.
+_TEXT = "It's 12345.6, I'LL say:\n\n  x  = [7,\t 89];\r\nnaïve Привет 你好 🙂 end"
+
+
+@dataclass(frozen=True)
+class Behaviour:
+    logits: torch.Tensor
+    prompts: list[list[int]]
+    stops: list[int]
+
+
+class Probe:
+    """The inputs: a few training sequences for the model, and prompts made of them for the tokenizer."""
+
+    def __init__(self, sequences: Sequence[Tokens], tokenizer: Any, recipe: Recipe, generates: bool) -> None:
+        self.sequences, self.recipe = sequences, recipe
+        decoded = (tokenizer.decode(part.ids[-_LENGTH:], skip_special_tokens=True) for part in sequences)
+        self.texts = [_TEXT, *(text.strip() for text in decoded if text.strip())]
+        self.chats: list[list[Message]] = []
+        if generates and tokenizer.chat_template and recipe.method != "text":
+            chat = Chat(tokenizer, recipe.template_args, recipe.date)
+            for text in self.texts:
+                question, answer = ({"role": role, "content": text} for role in ("user", "assistant"))
+                self.chats += [
+                    messages
+                    for messages in ([question], [question, answer, question])
+                    if _takes(chat, messages)
+                ]
+
+    def prompts(self, tokenizer: Any, as_server: bool = False) -> list[list[int]]:
+        """A server knows nothing of the recipe, and adds the tokenizer's opening tokens to every prompt."""
+        chat = Chat(tokenizer, None if as_server else self.recipe.template_args, self.recipe.date)
+        if self.chats:
+            found = [chat.prompt_ids(messages) for messages in self.chats]
+        else:
+            found = chat.codec.encode(self.texts)
+        opened = as_server or (not self.chats and self.recipe.add_special_tokens)
+        return [chat.codec.begin(ids) for ids in found] if opened else found
+
+    def logits(self, model: Any) -> torch.Tensor:
+        """[all of them]. The ends of the sequences are used, as that is where the answers are."""
+        found = []
+        for part in self.sequences:
+            inputs = {"input_ids": part.ids, "token_type_ids": part.types}
+            if part.context is not None:
+                inputs = {"input_ids": part.context, "decoder_input_ids": part.ids}
+            tensors = {
+                name: torch.tensor(ids[-_LENGTH:], dtype=torch.long)[None]
+                for name, ids in inputs.items()
+                if ids is not None
+            }
+            with torch.no_grad():
+                found.append(model.eval()(**tensors).logits.float().flatten())
+        return torch.cat(found)
+
+    def observe(self, model: Any, tokenizer: Any, as_server: bool = False) -> Behaviour:
+        return Behaviour(self.logits(model), self.prompts(tokenizer, as_server), stop_ids(model))
+
+
+def stop_ids(model: Any) -> list[int]:
+    stops = getattr(getattr(model, "generation_config", None), "eos_token_id", None)
+    return [] if stops is None else [stops] if isinstance(stops, int) else list(stops)
+
+
+def compare(found: Behaviour, expected: Behaviour, dtype: str, what: str) -> str:
+    """Say how close `found` is, or raise if rounding to `dtype` does not explain the difference."""
+
+    def fail(problem: str) -> ModelError:
+        return ModelError(f"{what} is unlike the checkpoint, so nothing was exported: {problem}")
+
+    advice = "Try another --format; the run itself is intact."
+    if found.prompts != expected.prompts:
+        raise fail(f"its tokenizer or template gives other prompt ids. {advice}")
+    if found.stops != expected.stops:
+        raise fail(f"it stops at the ids {found.stops}, not {expected.stops}. {advice}")
+    if found.logits.shape != expected.logits.shape:
+        raise fail(f"it has another number of outputs. {advice}")
+    change = found.logits - expected.logits
+    # A classifier's few logits may all be near zero, where no rounding is relatively small.
+    relative = float(change.square().mean().sqrt() / expected.logits.square().mean().sqrt().clamp(min=1))
+    if not relative <= TOLERANCES[dtype]:  # NaN fails too
+        raise fail(
+            f"its logits differ by {relative:.1e} of their size, and {dtype} allows {TOLERANCES[dtype]:.0e}. "
+            + (advice if dtype == "f32" else "Try a finer --dtype.")
+        )
+    return (
+        f"the same prompt ids, and logits that differ by {relative:.1e} of their size "
+        f"(by {float(change.abs().max()):.1e} at most)"
+    )
+
+
+def _takes(chat: Chat, messages: list[Message]) -> bool:
+    try:
+        chat.render(messages)
+    except RowError:  # it may need tools, a system prompt or a single turn
+        return False
+    return True

@@ -1,0 +1,152 @@
+"""The formats. Each refuses what it cannot hold when it is made, then writes, and loads what it wrote."""
+
+import json
+from dataclasses import dataclass, replace
+from pathlib import Path
+from typing import Any, ClassVar
+
+import torch
+
+from tunery.checkpoints.saving import ADAPTER_CONFIG, copy_model, save_model
+from tunery.core.console import warn
+from tunery.core.errors import SettingError
+from tunery.data.chat import Chat
+from tunery.exports import gguf_model, gguf_vocabulary
+from tunery.exports.checking import Behaviour, Probe, compare
+from tunery.exports.ollama import modelfile
+from tunery.methods.base import Method
+from tunery.models.loading import ModelRef, explained, fit_vocabulary, load_model, load_tokenizer, locate
+
+DTYPES = {"f32": torch.float32, "bf16": torch.bfloat16, "f16": torch.float16}
+
+
+@dataclass(frozen=True)
+class Checkpoint:
+    """What is exported. It is loaded in `precision`, one copy at a time."""
+
+    ref: ModelRef
+    method: Method
+    probe: Probe
+    precision: str
+
+    def behaviour(self) -> Behaviour:
+        """As it was trained: an adapter stays beside its base, so that a faulty merge shows."""
+        tokenizer = load_tokenizer(self.ref)
+        model = self.method.load(self.ref.base or self.ref, DTYPES[self.precision])
+        if self.ref.base:
+            from tunery.models.lora import load_adapter  # peft takes a second to import
+
+            fit_vocabulary(model, tokenizer)
+            with explained(self.ref.name):
+                model = load_adapter(model, self.ref)
+        return self.probe.observe(model, tokenizer)
+
+    def merged(self, expected: Behaviour) -> Any:
+        model = self.method.load(self.ref, DTYPES[self.precision])
+        if self.ref.base:
+            self.method.configure(model)  # an adapter holds no config.json
+            # Checked before rounding, whose tolerance could hide the loss of a small update.
+            found = replace(expected, logits=self.probe.logits(model))
+            compare(found, expected, self.precision, "The merged model")
+        return model
+
+
+class Format:
+    dtypes: ClassVar[tuple[str, ...]]
+    """The first is the default."""
+    folder: ClassVar[bool] = True
+
+    def __init__(self, checkpoint: Checkpoint, target: Path, dtype: str) -> None:
+        self.checkpoint, self.target, self.dtype = checkpoint, target, dtype
+        self.targets = [target]
+        self.prepare()
+
+    def prepare(self) -> None:
+        """Do what needs no weights, and refuse what cannot work."""
+
+    def write(self, stages: list[Path], expected: Behaviour) -> None:
+        raise NotImplementedError
+
+    def reload(self, stage: Path) -> Behaviour:
+        raise NotImplementedError
+
+    def verify(self, stage: Path, expected: Behaviour) -> str:
+        coarsest = self.dtype if self.checkpoint.precision == "f32" or self.dtype == "q8_0" else "bf16"
+        return compare(self.reload(stage), expected, coarsest, "The export")
+
+
+class Merged(Format):
+    dtypes = ("f32", "bf16", "f16")
+
+    def write(self, stages: list[Path], expected: Behaviour) -> None:
+        source = self.checkpoint
+        if source.ref.base or self.dtype != "f32":
+            save_model(source.merged(expected).to(DTYPES[self.dtype]), source.method.tokenizer, stages[0])
+        else:
+            copy_model(Path(source.ref.name), stages[0])
+
+    def reload(self, stage: Path) -> Behaviour:
+        source = self.checkpoint
+        ref = locate(str(stage), None, source.ref.trust_remote_code)
+        model = load_model(ref, source.method.network.auto_class, DTYPES[source.precision])
+        return source.probe.observe(model, load_tokenizer(ref))
+
+
+class Adapter(Format):
+    dtypes = ("f32",)
+
+    def prepare(self) -> None:
+        base = self.checkpoint.ref.base
+        if base is None:
+            raise SettingError("format: this run did not use LoRA, so it has no adapter. Use --format hf.")
+        if base.base:
+            raise SettingError(
+                "format: this adapter was trained on top of another, so PEFT cannot load it. Use --format hf."
+            )
+        self.base = base
+
+    def write(self, stages: list[Path], expected: Behaviour) -> None:
+        copy_model(Path(self.checkpoint.ref.name), stages[0])
+        file = stages[0] / ADAPTER_CONFIG
+        # A base that the run keeps has moved with it.
+        pinned = {"base_model_name_or_path": self.base.name, "revision": self.base.revision}
+        file.write_text(json.dumps(json.loads(file.read_bytes()) | pinned, indent=2), encoding="utf-8")
+        if self.base.revision is None:
+            warn(f"The adapter needs its base, the folder {self.base.name}. --format hf stands alone.")
+
+    def reload(self, stage: Path) -> Behaviour:
+        ref = locate(str(stage), None, self.base.trust_remote_code)
+        return replace(self.checkpoint, ref=ref).behaviour()
+
+
+class Gguf(Format):
+    dtypes = ("f16", "q8_0", "bf16", "f32")
+    folder = False
+
+    def prepare(self) -> None:
+        method = self.checkpoint.method
+        gguf_model.refuse_unless_supported(method.config, method.network.auto_class)
+        self.metadata = gguf_vocabulary.describe_tokenizer(method.tokenizer, self.checkpoint.probe)
+        self.targets.append(self.target.with_name(self.target.name.removesuffix(".gguf") + ".Modelfile"))
+
+    def write(self, stages: list[Path], expected: Behaviour) -> None:
+        source = self.checkpoint
+        tokenizer, recipe = source.method.tokenizer, source.method.recipe
+        gguf_model.write_gguf(source.merged(expected), self.metadata, stages[0], self.dtype, self.target.stem)
+        stops = [tokenizer.decode([stop]) for stop in expected.stops]
+        if left_out := stops[len(gguf_vocabulary.STOPS) :]:
+            warn(f"GGUF holds three stop tokens, so only the Modelfile has {', '.join(left_out)}.")
+        chat = Chat(tokenizer, recipe.template_args, recipe.date) if source.probe.chats else None
+        bos = tokenizer.bos_token if self.metadata["tokenizer.ggml.add_bos_token"] else ""
+        stages[1].write_text(modelfile(self.target.name, chat, recipe.system, stops, bos), encoding="utf-8")
+
+    def reload(self, stage: Path) -> Behaviour:
+        with explained(str(self.target)):
+            model, tokenizer = gguf_model.read_gguf(stage, DTYPES[self.checkpoint.precision])
+        return self.checkpoint.probe.observe(model, tokenizer, as_server=True)
+
+    def verify(self, stage: Path, expected: Behaviour) -> str:
+        return super().verify(stage, replace(expected, stops=expected.stops[: len(gguf_vocabulary.STOPS)]))
+
+
+FORMATS: dict[str, type[Format]] = {"hf": Merged, "adapter": Adapter, "gguf": Gguf}

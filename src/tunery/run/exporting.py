@@ -1,0 +1,124 @@
+"""`tunery.export`."""
+
+import os
+from pathlib import Path
+from typing import Any
+
+import torch
+
+from tunery.core.console import notice, warn
+from tunery.core.errors import SettingError, StorageError
+from tunery.devices import host
+from tunery.exports import destination, hub
+from tunery.exports.card import Card
+from tunery.exports.checking import Probe
+from tunery.exports.formats import FORMATS, Checkpoint
+from tunery.models.loading import explained
+from tunery.run.folder import Run, is_run
+from tunery.run.job import Job, find_model, reopen_job
+from tunery.settings.loading import as_plain, make_recipe
+from tunery.settings.recipe import Recipe
+from tunery.trackers.secrets import without_secrets
+
+_RUN_FOLDERS = ("checkpoints", "model", "base", "tokenizer", "examples")
+_PROBED_EXAMPLES = 3
+
+
+def export(
+    run: str | os.PathLike[str],
+    to: str | os.PathLike[str],
+    *,
+    checkpoint: str | int = "best",
+    format: str | None = None,
+    dtype: str | None = None,
+    push: str | None = None,
+) -> Path:
+    """Write a checkpoint to `to`, which appears only once it has been loaded again and found to agree.
+
+    `format` is hf, adapter or gguf (the default if `to` ends so). `push` names a repository on the Hub.
+
+    tunery.export("runs/maths", "maths.gguf", dtype="q8_0")
+    """
+    run, target = Run(run), Path(to).expanduser().resolve()
+    format = format or ("gguf" if target.suffix.lower() == ".gguf" else "hf")
+    if format not in FORMATS:
+        raise SettingError(f"format: '{format}' is unknown. Choose one of: {', '.join(FORMATS)}.")
+    kind = FORMATS[format]
+    if dtype not in (None, *kind.dtypes):
+        raise SettingError(f"dtype: the {format} format takes {', '.join(kind.dtypes)}, not '{dtype}'.")
+    _refuse_if_a_runs(target)
+    folder = run.checkpoint(checkpoint)
+    step = int(folder.name.removeprefix("step-"))
+    job = reopen_job(run, make_recipe(run.recipe))
+    source = _open(job, folder, exact=dtype == "f32")
+    if dtype is None:
+        dtype = source.precision if format == "hf" else kind.dtypes[0]
+    writer = kind(source, target, dtype)
+    destination.refuse_if_taken(writer.targets, kind.folder)
+
+    base = job.base.name if job.base and job.base.revision else None  # only the hub has revisions
+    if push and format == "adapter" and base is None:
+        raise SettingError("push: this adapter's base is a folder that others do not have. Use --format hf.")
+    repository = hub.resolve_repository(push) if push else None
+    card = Card(
+        name=repository or target.name,
+        format=format,
+        auto_class=job.method.network.auto_class.__name__,
+        labels=job.method.config.id2label,
+        chats=bool(source.probe.chats),
+        base=base,
+        settings=without_secrets(_chosen_settings(job.recipe)),
+        step=step,
+        events=run.metrics,
+    )
+
+    notice(f"Exporting step {step} as {format} in {dtype}.")
+    if job.recipe.quantize:
+        warn("The adapter was trained on a 4-bit base, and is exported and checked on the unquantized one.")
+    with destination.staging(writer.targets, kind.folder) as stages:
+        expected = source.behaviour()
+        writer.write(stages, expected)
+        verified = writer.verify(stages[0], expected)
+        readme = card.render(verified, expected.stops).encode()
+        if kind.folder:
+            (stages[0] / "README.md").write_bytes(readme)
+    notice(f"Loaded again and compared with the checkpoint, the export gave {verified}.")
+
+    if repository:
+        root, paths = (target, target.rglob("*")) if kind.folder else (target.parent, writer.targets)
+        files = {path.relative_to(root).as_posix(): path for path in paths if path.is_file()}
+        message = f"Upload step {step} as {format}"
+        notice(f"Pushed to {hub.upload(repository, {'README.md': readme, **files}, target, message)}")
+    return target
+
+
+def _chosen_settings(recipe: Recipe) -> dict[str, Any]:
+    fields = Recipe.model_fields
+    return as_plain(
+        {key: value for key, value in recipe if key == "batch_size" or value != fields[key].default}
+    )
+
+
+def _refuse_if_a_runs(target: Path) -> None:
+    for path in (target, *target.parents):
+        if path.name in _RUN_FOLDERS and is_run(path.parent):
+            raise StorageError(f"{path} is where a run keeps its own files. Give another --to.")
+
+
+def _open(job: Job, folder: Path, exact: bool) -> Checkpoint:
+    method, trust = job.method, job.recipe.trust_remote_code
+    with explained(str(folder)), torch.device("meta"):
+        empty = method.network.auto_class.from_config(method.config, trust_remote_code=trust)
+    precision = "f32"
+    if not exact and 7 * empty.num_parameters() > host.free_memory():  # the model, and a 16-bit copy of it
+        warn("There is too little memory for float32, so the model is merged and compared in bfloat16.")
+        precision = "bf16"
+    store = next(iter(job.stores["train"].values()))
+    sequences = [store[index].parts[-1] for index in range(min(len(store), _PROBED_EXAMPLES))]
+    probe = Probe(
+        sequences,
+        method.tokenizer,
+        job.recipe,
+        generates=empty.can_generate() and not method.config.is_encoder_decoder,
+    )
+    return Checkpoint(find_model(str(folder), None, trust), method, probe, precision)
