@@ -14,6 +14,11 @@ from tunery.core.errors import SettingError, TuneryError
 
 Parser = argparse.ArgumentParser
 Command = Callable[[argparse.Namespace], Any]
+_CHAT_KEYS = ("system", "max_new_tokens", "seed", "device", "precision", "revision", "trust_remote_code")
+_EVAL_KEYS = (
+    "Recipe keys are flags too, such as --data FILE, --data.limit N, --columns.prompt NAME, "
+    "--max-new-tokens N, --eval.answer-pattern, --device and --precision."
+)
 
 
 def _settings(options: argparse.Namespace) -> dict[str, Any]:
@@ -63,6 +68,33 @@ def resume(options: argparse.Namespace) -> None:
     _say(f"The model is in {tunery.resume(run, **recipe_values(options)).model}")
 
 
+def evaluate(options: argparse.Namespace) -> Any:
+    """Score a run's checkpoints, or any model, and write each prediction."""
+    from tunery.cli.flags import recipe_values
+    from tunery.cli.table import show
+    from tunery.run.evaluating import results
+
+    settings = recipe_values(options) | ({"metrics": options.metrics} if options.metrics else {})
+    untrained = not options.json if options.untrained is None else options.untrained
+    found = results(options.target, options.checkpoint, untrained, options.to, settings)
+    if not options.json:
+        show(found)
+    return [result.as_json() for result in found]
+
+
+def chat(options: argparse.Namespace) -> None:
+    """Talk to a model: one prompt, or a turn for each line of standard input."""
+    from tunery.cli.talking import lines
+    from tunery.run.chat import Conversation
+
+    if not 0 <= options.temperature < float("inf"):
+        raise SettingError("--temperature takes 0, for the likeliest answer, or a positive number.")
+    settings = {key: value for key in _CHAT_KEYS if (value := getattr(options, key)) is not None}
+    conversation = Conversation(options.target, options.checkpoint, options.temperature, settings)
+    for line in lines(options.prompt):
+        _say(conversation.reply(line))
+
+
 def export(options: argparse.Namespace) -> None:
     """Write a checkpoint as a Hugging Face folder, an adapter or GGUF, and verify it."""
     run = tunery.Run(options.run)
@@ -91,25 +123,54 @@ def _parser(arguments: Sequence[str]) -> Parser:
     commands = parser.add_subparsers(title="commands", metavar="COMMAND", required=True)
     takes_recipe_keys = []
 
-    def add(command: Command, name: str = "", keys: bool = False) -> Callable[..., Any]:
+    def add(
+        command: Command, name: str = "", keys: str = "", epilog: str | None = None
+    ) -> Callable[..., Any]:
+        """`keys` is what goes before a command's recipe keys, if it has any. `epilog` replaces their help."""
         name = name or command.__name__
         sub = commands.add_parser(name, help=command.__doc__, description=command.__doc__, allow_abbrev=False)
         sub.set_defaults(command=command, json=False)
         if keys and arguments[:1] == [name]:
-            sub.usage = f"tunery {name} {'RUN' if command is resume else '[RECIPE.yaml]'} [--key value ...]"
-            takes_recipe_keys.append(sub)
+            sub.usage, sub.epilog = f"tunery {name} {keys} [--key value ...]", epilog
+            if not (epilog and {"-h", "--help"}.intersection(arguments)):
+                takes_recipe_keys.append(sub)
         return sub.add_argument
 
-    flag = add(train, keys=True)
+    flag = add(train, keys="[RECIPE.yaml]")
     flag("recipe", nargs="?", type=Path, metavar="RECIPE.yaml", help="settings; flags win over them")
 
-    flag = add(inspect, keys=True)
+    flag = add(inspect, keys="[RECIPE.yaml]")
     flag("recipe", nargs="?", type=Path, metavar="RECIPE.yaml", help="settings; flags win over them")
     flag("--show", default="3", metavar="N|all", help="how many examples of each source (default: 3)")
     flag("--json", action="store_true", help="print JSON and nothing else")
 
-    flag = add(resume, keys=True)
+    flag = add(resume, keys="RUN")
     flag("run", metavar="RUN", help="a run folder")
+
+    flag = add(evaluate, "eval", keys="RUN|MODEL", epilog=_EVAL_KEYS)
+    flag("target", metavar="RUN|MODEL", help="a run folder, a checkpoint, a model's folder or a hub id")
+    flag("--checkpoint", metavar="best|last|all|STEP", help="default: best")
+    flag("--metrics", nargs="+", action="extend", metavar="NAME", help="in place of the run's own")
+    flag(
+        "--untrained",
+        action=argparse.BooleanOptionalAction,
+        help="score the model that the run started from too (default: for the table, not for --json)",
+    )
+    flag(
+        "--to", metavar="PATH", help="a folder or .jsonl file for the predictions (default: RUN/predictions)"
+    )
+    flag("--json", action="store_true", help="print JSON and nothing else")
+
+    flag = add(chat)
+    flag("target", metavar="RUN|MODEL", help="a run folder, a checkpoint, a model's folder or a hub id")
+    flag("--prompt", metavar="TEXT", help="answer this and stop")
+    flag("--checkpoint", metavar="best|last|STEP", help="default: best")
+    flag("--system", metavar="TEXT", help="a system prompt (default: the run's)")
+    flag("--temperature", type=float, default=0.0, metavar="T", help="default: 0, the likeliest answer")
+    flag("--max-new-tokens", metavar="N", help="the longest answer (default: the run's, or 256)")
+    for key in ("seed", "device", "precision", "revision"):
+        flag(f"--{key}", help="as in a recipe")
+    flag("--trust-remote-code", action="store_true", default=None, help="as in a recipe")
 
     flag = add(export)
     flag("run", metavar="RUN", help="a run folder")
@@ -129,7 +190,7 @@ def _parser(arguments: Sequence[str]) -> Parser:
     for sub in takes_recipe_keys:
         from tunery.cli.flags import add_recipe_flags
 
-        add_recipe_flags(sub, arguments, own=("--show", "--json") if arguments[0] == "inspect" else ())
+        add_recipe_flags(sub, arguments, own=list(sub._option_string_actions))
     return parser
 
 

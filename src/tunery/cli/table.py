@@ -1,0 +1,27 @@
+"""Evaluation results as a table: a row for each metric and model."""
+
+from collections.abc import Sequence
+
+from rich import box
+from rich.table import Table
+from rich.text import Text
+
+from tunery.core.console import output, printable
+from tunery.run.evaluating import Result
+
+
+def show(results: Sequence[Result]) -> None:
+    table = Table(box=box.SIMPLE_HEAD, show_edge=False, pad_edge=False)
+    for title in ("metric", "model", "value", "95% interval"):
+        table.add_column(title, justify="right" if title == "value" else "left", overflow="fold")
+    for name in dict.fromkeys(name for result in results for name in result.metrics):
+        for place, result in enumerate(results):
+            interval = " to ".join(map(_number, result.intervals.get(name) or ()))
+            cells = ("" if place else name, result.subject.label, _number(result.metrics[name]), interval)
+            table.add_row(*(Text(printable(cell)) for cell in cells))
+    if table.rows:
+        output.print(table, soft_wrap=False)
+
+
+def _number(value: float) -> str:
+    return f"{value:.0f}" if 1e3 <= abs(value) < 1e7 else f"{value:#.4g}"

@@ -1,0 +1,147 @@
+"""`tunery.evaluate`: checkpoints or any model, on a run's own sets or on new data."""
+
+import json
+import math
+import os
+import re
+from collections.abc import Iterator, Mapping
+from contextlib import ExitStack, contextmanager, suppress
+from dataclasses import dataclass, field
+from functools import partial
+from pathlib import Path
+from typing import IO, Any
+
+from rich.progress import Progress
+
+from tunery.checkpoints.saving import ADAPTER_CONFIG
+from tunery.checkpoints.staging import staged
+from tunery.core.console import console, notice, warn
+from tunery.core.errors import ModelError, SettingError
+from tunery.devices.brands import Device, open_device
+from tunery.evaluation.evaluator import Evaluator, Records
+from tunery.run.folder import Run, is_run
+from tunery.run.job import Job
+from tunery.run.scoring import assemble_for_scoring
+from tunery.run.subjects import Subject, find_run, open_model, open_run
+from tunery.settings.loading import merge
+
+
+@dataclass(frozen=True)
+class Result:
+    subject: Subject
+    metrics: Mapping[str, float]
+    intervals: Mapping[str, list[float] | None] = field(default_factory=dict)
+
+    def as_json(self) -> dict[str, Any]:
+        metrics = {name: value if math.isfinite(value) else None for name, value in self.metrics.items()}
+        return {"checkpoint": self.subject.name, "step": self.subject.step, "metrics": metrics}
+
+
+def evaluate(
+    run_or_model: Any,
+    /,
+    checkpoint: str | int | None = None,
+    data: Any = None,
+    metrics: Any = None,
+    *,
+    untrained: bool = False,
+    to: str | os.PathLike[str] | None = None,
+    **settings: Any,
+) -> list[dict[str, Any]]:
+    """Score a run's `checkpoint` (best, last, all or a step), or a model. Other keywords are recipe keys.
+
+    Returns `{"checkpoint", "step", "metrics": {"SET/NAME": value}}` for each, after the `untrained` model's
+    if that is asked for. Each prediction is written under `to`, by default the run's `predictions/`.
+
+    tunery.evaluate("runs/maths", checkpoint="all", data="test.jsonl", metrics=["exact_match"])
+    """
+    given = {key: value for key, value in (("data", data), ("metrics", metrics)) if value is not None}
+    return [result.as_json() for result in results(run_or_model, checkpoint, untrained, to, given | settings)]
+
+
+def results(
+    target: Any, checkpoint: str | int | None, untrained: bool, to: Any, settings: Mapping[str, Any]
+) -> list[Result]:
+    """What `evaluate` returns, with confidence intervals."""
+    if not isinstance(target, str | os.PathLike):
+        raise SettingError(
+            f"{target!r:.60} is not a run folder, a model's folder or a hub id. Save it first."
+        )
+    settings = merge(
+        {}, {"eval.metrics" if key == "metrics" else key: value for key, value in settings.items()}
+    )
+    run, checkpoint = find_run(target, checkpoint)
+    job, subjects = open_run(run, checkpoint, settings) if run else open_model(os.fspath(target), settings)
+    evaluator = Evaluator(job.method, job.sets["eval"])
+    device = open_device(job.recipe.device, job.recipe.precision)
+    destination = _destination(to, run)
+    with _writer(destination) as write:
+        score = partial(_score, job, evaluator, device, write)
+        found = [score(subject) for subject in subjects]
+        if untrained and run and job.base and all(subject.step for subject in subjects):
+            try:
+                found.insert(0, score(Subject(job.base.name, 0)))
+            except ModelError as error:
+                warn(f"The untrained model is left out. {error}")
+    notice(f"The predictions are in {destination}")
+    return found
+
+
+def _score(job: Job, evaluator: Evaluator, device: Device, write: Any, subject: Subject) -> Result:
+    device.release_memory()
+    executor = assemble_for_scoring(job, device, subject.folder)
+    notice(f"Evaluating {subject.label} on {device}.")
+    with Progress(console=console, transient=True, disable=not console.is_terminal) as bar:
+        task = bar.add_task("Evaluating")
+        event, *_ = evaluator.run(
+            executor,
+            lambda done, total: bar.update(task, completed=done, total=total),
+            predicted=partial(write, subject),
+            intervals=True,
+        )
+    return Result(subject, event["metrics"], event.get("intervals", {}))
+
+
+def _destination(to: Any, run: Run | None) -> Path:
+    path = Path(to or (run.path if run else Path()) / "predictions").expanduser().resolve()
+    for folder in (path, *path.parents):
+        holds_model = (folder / ADAPTER_CONFIG).is_file() or (
+            (folder / "config.json").is_file() and any([*folder.glob("*.safetensors"), *folder.glob("*.bin")])
+        )
+        if holds_model and not is_run(folder):
+            raise SettingError(
+                f"Predictions would go into the model in {folder}. Give another place with --to."
+            )
+    if path.exists() and not (_holds_predictions(path) if path.suffix == ".jsonl" else path.is_dir()):
+        raise SettingError(
+            f"--to: {path} would be replaced. Give a folder, or a new file that ends in .jsonl."
+        )
+    return path
+
+
+def _holds_predictions(path: Path) -> bool:
+    with suppress(OSError), path.open("rb") as file:
+        return file.read(14) == b'{"checkpoint":'
+    return False
+
+
+@contextmanager
+def _writer(destination: Path) -> Iterator[Any]:
+    """A folder gets a file for each checkpoint and set. Files appear when the whole evaluation is done."""
+    files: dict[Path, IO[str]] = {}
+    with ExitStack() as stack:
+
+        def write(subject: Subject, name: str, predictions: Records) -> None:
+            stem = re.sub(r"[^\w.-]", "-", f"{subject.label}-{name}")
+            path = destination if destination.suffix == ".jsonl" else destination / f"{stem}.jsonl"
+            if path not in files:
+                stage = stack.enter_context(staged(path))
+                files[path] = stack.enter_context(
+                    stage.open("w", encoding="utf-8", errors="backslashreplace")
+                )
+            for prediction in predictions:
+                line = {"checkpoint": subject.label, "set": name, **prediction}
+                plain = json.loads(json.dumps(line), parse_constant=lambda _: None)  # JSON has no NaN
+                files[path].write(json.dumps(plain, ensure_ascii=False) + "\n")
+
+        yield write

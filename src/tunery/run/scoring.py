@@ -1,0 +1,49 @@
+"""From a job and a checkpoint to an executor that only evaluates: no gradients, no optimizer."""
+
+from pathlib import Path
+from typing import Any
+
+import torch
+
+from tunery.core.console import notice
+from tunery.devices.brands import Device
+from tunery.loop.executor import Executor
+from tunery.loop.plan import Plan
+from tunery.loop.steps import seed_step
+from tunery.models.guard import choose_path
+from tunery.models.loading import ModelRef, fit_vocabulary, load_config
+from tunery.models.weights import Weights
+from tunery.run.assembly import _trainable_model
+from tunery.run.job import Job
+
+
+def assemble_for_scoring(job: Job, device: Device, checkpoint: Path | None) -> Executor:
+    """Without a `checkpoint`, the model is the one that the job starts from."""
+    recipe = job.recipe
+    seed_step(recipe.seed, 0)  # a new head starts as it did in training
+    network = job.method.network(_model(job, device, checkpoint).requires_grad_(False), device).eval()
+    network.share_prefixes = recipe.share_prefixes
+    weights = Weights(network, device, network.float32_layers)
+    if reason := choose_path(network, weights, [examples[0] for examples in job.sets["eval"].values()]):
+        notice(f"This model takes the plain path, on padded batches: {reason}.")
+    if not recipe.packing:
+        network.take("plain")
+    job.method.base = job.base
+    job.method.equip(network)
+    return Executor(network, weights, Plan(recipe.micro_batch_tokens or device.micro_batch_tokens))
+
+
+def _model(job: Job, device: Device, checkpoint: Path | None) -> Any:
+    recipe, method = job.recipe, job.method
+    if recipe.lora or (recipe.from_scratch and not checkpoint):
+        # Not merged, as in training: 16 or 4 bits would round much of an adapter away.
+        return _trainable_model(job, device, checkpoint)
+    ref = ModelRef(str(checkpoint), None, recipe.trust_remote_code) if checkpoint else job.base
+    assert ref
+    method.config = load_config(ref)
+    if not checkpoint and job.stores["train"]:
+        method.adopt(job.stores["train"])  # the base's config knows nothing of the run's labels
+    model = method.load(ref, torch.float32 if ref.base else device.dtype)
+    fit_vocabulary(model, method.tokenizer)
+    method.configure(model)
+    return model

@@ -1,0 +1,191 @@
+import io
+import json
+import shutil
+from pathlib import Path
+
+import pytest
+import torch
+import transformers
+from harness import DEVICE, EXACT
+from tiny_models import TEMPLATE, chat_rows, write_jsonl
+
+import tunery
+from tunery.cli.main import main
+from tunery.run import chat, evaluating
+
+ROWS = [{"ask": row["prompt"], "tell": row["completion"]} for row in chat_rows(12)]
+FLAGS = ["--device", DEVICE, "--precision", "fp32"]
+SYSTEM = "red cat sings"
+
+
+def train(model, folder, **settings):
+    settings = {
+        "data": str(write_jsonl(folder / "train.jsonl", ROWS[:8])),
+        "columns": {"prompt": "ask", "completion": "tell"},
+        "eval": {"data": str(write_jsonl(folder / "dev.jsonl", ROWS[8:])), "every": 2, "metrics": "f1"},
+        "save": {"every": 2},
+        **settings,
+    }
+    return tunery.train(
+        model=model, out=folder / "run", steps=4, lr=1e-2, max_new_tokens=5, **EXACT, **settings
+    )
+
+
+@pytest.fixture(scope="module")
+def run(tiny, tmp_path_factory):
+    """A run that has been moved, and whose data and template files are gone."""
+    folder = tmp_path_factory.mktemp("made")
+    (folder / "template.jinja").write_text("{{ mood }}" + TEMPLATE)
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setenv("TUNERY_CACHE", str(folder / "cache"))
+        settings = {
+            "template": folder / "template.jinja",
+            "template_args": {"mood": "blue"},
+            "system": SYSTEM,
+        }
+        made = train(tiny(), folder, **settings)
+    moved = shutil.move(made.path, tmp_path_factory.mktemp("moved"))
+    shutil.rmtree(folder)
+    return tunery.Run(moved)
+
+
+def assert_as_in_training(found, run, steps):
+    logged = {event["step"]: event["metrics"] for event in run.metrics if event["event"] == "eval"}
+    assert [entry["step"] for entry in found] == steps
+    for entry in found:
+        assert entry["metrics"] == pytest.approx(logged[entry["step"]], rel=1e-4)
+
+
+def read_jsonl(path):
+    return [json.loads(line) for line in Path(path).read_text().splitlines()]
+
+
+def test_every_checkpoint_scores_as_it_did_in_training_and_nothing_changes(run, capsys):
+    def contents():
+        return {
+            f: f.read_bytes() for f in run.path.rglob("*") if f.is_file() and "predictions" not in f.parts
+        }
+
+    before = contents()
+    assert main(["eval", str(run.path), "--checkpoint", "all", "--json", *FLAGS]) == 0
+    found = json.loads(capsys.readouterr().out)
+    assert_as_in_training(found, run, [2, 4])
+    assert list(found[0]) == ["checkpoint", "step", "metrics"]
+    assert contents() == before
+    predictions = read_jsonl(run.path / "predictions" / "step-2-eval.jsonl")
+    assert [line["reference"] for line in predictions] == [row["tell"] for row in ROWS[8:]]
+    assert {"prompt", "answer", "loss", "metrics"} <= predictions[0].keys()
+
+
+def test_the_table_has_the_untrained_model_and_intervals(run, capsys):
+    assert main(["eval", str(run.path), "--metrics", "distinct-1", "--data.limit", "3", *FLAGS]) == 0
+    lines = [line.split() for line in capsys.readouterr().out.splitlines()]
+    name, model, value, low, _, high = lines[2]
+    assert (name, model, lines[3][0]) == ("eval/loss", "untrained", "step-4")
+    assert float(low) < float(value) < float(high)
+    assert lines[-2][0] == "eval/distinct-1"
+    assert len(read_jsonl(run.path / "predictions" / "untrained-eval.jsonl")) == 3
+
+
+def test_new_data_is_read_with_the_runs_columns_template_and_system_prompt(run, tmp_path, monkeypatch):
+    executors, assemble = [], evaluating.assemble_for_scoring
+    monkeypatch.setattr(
+        evaluating, "assemble_for_scoring", lambda *a: executors.append(assemble(*a)) or executors[-1]
+    )
+    data = {"eval": write_jsonl(tmp_path / "new.jsonl", ROWS[8:])}
+    assert_as_in_training(tunery.evaluate(run.checkpoint(2), data=data, to=tmp_path / "all.jsonl"), run, [2])
+    assert read_jsonl(tmp_path / "all.jsonl")[0]["prompt"].startswith(f"blue<|im_start|>system\n{SYSTEM}")
+    assert all(p.grad is None and not p.requires_grad for p in executors[0].network.parameters())
+    assert not executors[0].weights.gradient.numel()
+
+
+def test_any_model_is_scored_on_given_data(tiny, tmp_path, monkeypatch, capsys):
+    monkeypatch.chdir(tmp_path)
+    write_jsonl(tmp_path / "new.jsonl", ROWS)
+    (tmp_path / "mine.py").write_text(
+        "def asked(ask):\n    print('noise')\n    return [len(ask)] * len(ask)\n"
+    )
+    flags = (
+        "--data new.jsonl --data.limit 5 --columns.prompt ask --columns.completion tell --max-new-tokens 2"
+    )
+    assert main(["eval", str(tiny()), *flags.split(), "--metrics", "mine.py:asked", "--json", *FLAGS]) == 0
+    (found,) = json.loads(capsys.readouterr().out)
+    assert (found["step"], found["metrics"]["new/asked"]) == (None, 5)
+    assert len(list((tmp_path / "predictions").iterdir())) == 1
+
+
+def test_a_lora_run_from_live_objects_is_scored_from_its_folder(tiny, tmp_path):
+    model = transformers.AutoModelForCausalLM.from_pretrained(tiny())
+    evaluation = {"holdout": 0.3, "every": 2, "metrics": [lambda completions: [1] * len(completions)]}
+    settings = {"lora": {"rank": 2}, "new_tokens": ["<new>"], "format": lambda row: row, "eval": evaluation}
+    run = tunery.Run(shutil.move(train(model, tmp_path, **settings).path, tmp_path / "moved"))
+    found = tunery.evaluate(run, checkpoint="all", untrained=True, seed=5)
+    for entry in found:
+        entry["metrics"]["holdout/lambda"] = 1
+    assert_as_in_training(found, run, [0, 2, 4])
+    with pytest.raises(tunery.TuneryError, match="--format"):
+        tunery.evaluate(run, data=ROWS)
+    assert tunery.evaluate(run, data=ROWS, format=None)[0]["step"] == 4
+
+
+@pytest.mark.parametrize(
+    ("arguments", "message"),
+    [
+        ("eval RUN --checkpoint 3", "It has steps [2, 4]"),
+        ("eval RUN --metrics blue", "Did you mean bleu"),
+        ("eval RUN --system other", "Give --data"),
+        ("eval RUN --lora.rank 3", "fixed by the run"),
+        ("eval RUN --to RUN/model/answers", "into the model"),
+        ("eval RUN --to RUN/metrics.jsonl", "would be replaced"),
+        ("eval RUN --data.limit none", "data.limit"),
+        ("eval RUN --max-new-token 3", "max_new_tokens"),
+        ("eval MODEL", "Give one with --data"),
+        ("eval MODEL --checkpoint last", "is for a run folder"),
+        ("chat RUN --temperature -1", "positive"),
+        ("chat RUN --prompt " + "x" * 300, "Shorten it"),
+        ("chat RUN --prompt \udcff", "UTF-8"),
+    ],
+    ids=lambda value: ascii(value[:30]),
+)
+def test_mistakes_are_refused_with_a_way_out(run, tiny, capsys, arguments, message):
+    words = [word.replace("RUN", str(run.path)).replace("MODEL", str(tiny())) for word in arguments.split()]
+    assert main(words) == 2
+    assert message in capsys.readouterr().err
+
+
+@pytest.fixture
+def asked(monkeypatch):
+    """The prompts that a chat samples from."""
+    prompts, sample = [], chat.sample
+    monkeypatch.setattr(chat, "sample", lambda n, p, **options: prompts.extend(p) or sample(n, p, **options))
+    return prompts
+
+
+def test_chat_answers_as_generate_does_with_the_runs_prompt_and_remembers(run, asked, capsys, monkeypatch):
+    monkeypatch.setattr("sys.stdin", io.StringIO("Say red 0\n\nSay more\n"))
+    assert main(["chat", str(run.path), *FLAGS]) == 0
+    tokenizer = transformers.AutoTokenizer.from_pretrained(run.model)
+    model = transformers.AutoModelForCausalLM.from_pretrained(run.model)
+    messages, answers = [{"role": "system", "content": SYSTEM}], []
+    for question, prompt in zip(("Say red 0", "Say more"), asked, strict=True):
+        messages.append({"role": "user", "content": question})
+        ids = tokenizer.apply_chat_template(messages, add_generation_prompt=True, mood="blue")["input_ids"]
+        assert prompt.tolist() == ids
+        new = model.generate(torch.tensor([ids]), max_new_tokens=5, do_sample=False)[0, len(ids) :]
+        answers.append(tokenizer.decode(new, skip_special_tokens=True).strip())
+        messages.append({"role": "assistant", "content": answers[-1]})
+    assert capsys.readouterr().out.splitlines() == answers
+
+
+def test_a_long_chat_forgets_its_oldest_turns(tiny, asked, monkeypatch):
+    monkeypatch.setattr("sys.stdin", io.StringIO(("x" * 100 + "\n") * 4))
+    assert main(["chat", str(tiny("gpt2")), "--max-new-tokens", "4", "--temperature", "1", *FLAGS]) == 0
+    assert 200 < len(asked[-1]) <= 252
+
+
+def test_a_model_without_a_template_continues_each_bare_line(tiny, tmp_path, asked, monkeypatch):
+    folder = shutil.copytree(tiny(), tmp_path / "base", ignore=shutil.ignore_patterns("*.jinja"))
+    monkeypatch.setattr("sys.stdin", io.StringIO("red cat\nblue dog\n"))
+    assert main(["chat", str(folder), "--max-new-tokens", "2", *FLAGS]) == 0
+    tokenizer = transformers.AutoTokenizer.from_pretrained(folder)
+    assert [tokenizer.decode(prompt) for prompt in asked] == ["red cat", "blue dog"]
