@@ -34,9 +34,9 @@ class Account:
     def summary(self) -> str:
         text = (
             f"{self.name}: {self.shape}. Kept {self.kept:,} of {_count(self.rows, 'row')}: "
-            f"{_count(self.examples, 'example')}, {_count(self.tokens, 'token')}, "
-            f"{self.trained_tokens:,} of them trained."
+            f"{_count(self.examples, 'example')}, {_count(self.tokens, 'token')}"
         )
+        text += f", {self.trained_tokens:,} of them trained." if self.trained_tokens else "."
         if self.cut:
             text += f"\nCut {_count(len(self.cut), 'row')} to max_length, the first at {_place(self.cut[0])}."
         if self.dropped:

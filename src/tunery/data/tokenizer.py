@@ -35,6 +35,8 @@ _PLAIN = """
 def prepare_tokenizer(tokenizer: Any, recipe: Recipe) -> Any:
     """A copy with the recipe's tokens and template, and a pad token. Preparing it again changes nothing."""
     tokenizer = copy.deepcopy(tokenizer)
+    if hasattr(tokenizer, "legacy"):  # transformers would not save it, and it moves spaces
+        tokenizer.init_kwargs["legacy"] = tokenizer.legacy
     if "" in (*recipe.new_tokens, recipe.eos_token):
         raise SettingError("new_tokens and eos_token cannot hold an empty token. Remove it.")
     known = tokenizer.get_added_vocab()

@@ -13,8 +13,8 @@ from tunery.devices.brands import Device
 from tunery.loop.splitting import example_tokens
 from tunery.models import blockwise
 from tunery.models.batch import grow_tree
+from tunery.models.head import KEPT_LOGITS
 from tunery.models.network import Network
-from tunery.models.predictions import CHUNK_LOGITS
 from tunery.models.weights import Weights
 from tunery.settings.recipe import Recipe
 
@@ -115,8 +115,7 @@ def make_plan(
     device, config = network.device, network.stock.config.get_text_config()
     width, layers = device.dtype.itemsize, max(1, len(network.blocks))
     heads, depth = getattr(config, "num_attention_heads", 1), max(map(len, longest.parts))
-    embedding = network.stock.get_input_embeddings().weight
-    vocabulary, hidden = embedding.shape
+    vocabulary, hidden = network.stock.get_input_embeddings().weight.shape
     layer_bytes = _saved_per_token(network) / layers
     tokens = example_tokens(network, longest)
     step_tokens = sum(example.tokens for example in sample)
@@ -127,12 +126,10 @@ def make_plan(
     else:
         other_bytes = 2.0 * hidden * width
         layer_bytes += heads * min(depth, blockwise.KEPT_KEYS) / 2 * width
-        scratch = (
-            2 * min(CHUNK_LOGITS, step_tokens * vocabulary) + 3 * heads * blockwise.BLOCK * depth
-        ) * width
-    scratch += 2 * embedding.numel() * width * embedding.requires_grad
+        scratch = (min(KEPT_LOGITS, step_tokens * vocabulary) + 3 * heads * blockwise.BLOCK * depth) * width
+    weights.zero_gradient()  # so that the gradient is among what is in use
     device.release_memory()
-    fixed = device.used_memory() + _LIBRARIES + scratch + weights.count * (4 + _STATE_BYTES[recipe.optimizer])
+    fixed = device.used_memory() + _LIBRARIES + scratch + weights.count * _STATE_BYTES[recipe.optimizer]
     room = ceiling(recipe, device) - fixed
     plan = Plan(0, len(network.blocks), room, fixed, layer_bytes, hidden * width, other_bytes, tokens)
 

@@ -107,7 +107,9 @@ def _at_queries(states: torch.Tensor, block: _Block, scale: float = 1.0) -> torc
 
 def _unpadded(values: torch.Tensor, block: _Block) -> torch.Tensor:
     """The reverse, as [queries, key heads, group, dim]."""
-    return values.unflatten(1, (len(block.bias), -1))[:, : block.queries.stop - block.queries.start].transpose(0, 1)
+    return values.unflatten(1, (len(block.bias), -1))[
+        :, : block.queries.stop - block.queries.start
+    ].transpose(0, 1)
 
 
 def _scatter_add(total: torch.Tensor, block: _Block, values: torch.Tensor) -> None:
@@ -149,7 +151,9 @@ class _Attend(torch.autograd.Function):
         output = query.new_zeros(tokens, heads, group, value.shape[-1])
         kept: list[torch.Tensor | None] = []
         for block in blocks:
-            found = _probabilities(_at_queries(query, block, options.scale), _at_keys(key, block), block, options)
+            found = _probabilities(
+                _at_queries(query, block, options.scale), _at_keys(key, block), block, options
+            )
             weights = found[0] if found[2] is None else found[0] * found[2]
             mixed = torch.bmm(weights, _at_keys(value, block))
             output[block.queries] = _unpadded(mixed, block)
@@ -163,8 +167,8 @@ class _Attend(torch.autograd.Function):
     def backward(ctx: Any, grad_output: torch.Tensor) -> tuple[torch.Tensor | None, ...]:
         query, key, value, *kept = ctx.saved_tensors
         grad_output = grad_output.transpose(0, 1)
-        grad_query = torch.zeros_like(query)
-        grad_key, grad_value = (x.new_zeros(x.shape, dtype=torch.float32) for x in (key, value))
+        grad_query, wide = torch.zeros_like(query), torch.promote_types(key.dtype, torch.float32)
+        grad_key, grad_value = (x.new_zeros(x.shape, dtype=wide) for x in (key, value))
         for index, block in enumerate(ctx.blocks):
             queries, keys = _at_queries(query, block, ctx.options.scale), _at_keys(key, block)
             probabilities, slope, factors = kept[3 * index : 3 * index + 3]

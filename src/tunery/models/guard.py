@@ -12,12 +12,13 @@ from tunery.core.types import Example, Ids, Tokens
 from tunery.devices.brands import is_out_of_memory
 from tunery.models.batch import sort_key
 from tunery.models.network import Network, Path
+from tunery.models.weights import Weights
 
 TOLERANCE = {"fp32": (1e-4, 1e-3), "fp16": (1e-2, 0.1), "bf16": (3e-2, 0.25)}
 """The relative difference that rounding explains, in the losses and in the gradient."""
 
 
-def choose_path(network: Network, sample: Sequence[Example]) -> str | None:
+def choose_path(network: Network, weights: Weights, sample: Sequence[Example]) -> str | None:
     """Put the network on the fastest path that agrees with the stock model. If none does, say why."""
     paths: list[Path] = ["blockwise"] if network.fast else []
     if paths and network.device.flex_attention and not network.dropout:
@@ -28,10 +29,10 @@ def choose_path(network: Network, sample: Sequence[Example]) -> str | None:
         # In 16 bits, rounding now and then spoils a gradient. A fault spoils it on other tokens too.
         for path, attempt in product(paths, range(1 if network.device.precision == "fp32" else 3)):
             probe = _probe_examples(sample[attempt % len(sample)].parts[0].ids, attempt)
-            expected = _trial(network, probe)
+            expected = _trial(network, weights, probe)
             try:
                 with network.taking(path):
-                    reason = _difference(network, expected, _trial(network, probe))
+                    reason = _difference(network, expected, _trial(network, weights, probe))
             except Exception as error:
                 if is_out_of_memory(error):
                     raise
@@ -61,20 +62,26 @@ class _Trial(NamedTuple):
     leaks: bool
 
 
-def _trial(network: Network, probe: list[Example]) -> _Trial:
+def _trial(network: Network, weights: Weights, probe: list[Example]) -> _Trial:
     """The first example's loss is left out, so any gradient at its tokens has leaked from another's."""
     batch = network.lay_out(probe)
     with _embeddings(network) as embedded:
         losses = network(type(network).probe, batch)[1:]
-    trained = [parameter for parameter in network.parameters() if parameter.requires_grad]
-    at_tokens, *gradients = torch.autograd.grad(
-        losses.mean() / 16, [embedded[0], *trained], materialize_grads=True
-    )
+    weights.zero_gradient()
+    (losses.mean() / 16).backward()
+    at_tokens = embedded[0].grad
+    assert at_tokens is not None
     # The paths lay tokens out differently, so the gradients at tokens are compared as one sum.
-    gradients.append(at_tokens.float().sum((0, 1)))
+    gradients = [at_tokens.float().sum((0, 1))]
+    gradients += [_thinned(master.grad) for master in weights.masters.values() if master.grad is not None]
     first, *others = (branch.places for branch in batch.branches)
     own = batch.tensor(np.setdiff1d(first, np.concatenate(others)))
     return _Trial(losses.detach().float(), gradients, bool(at_tokens[0, own].any()))
+
+
+def _thinned(gradient: torch.Tensor) -> torch.Tensor:
+    """A copy of a small gradient, and an even sample of a big one, as whole copies might not fit."""
+    return gradient.flatten()[:: 1 if gradient.numel() < 2**16 else 31].clone()
 
 
 def _difference(network: Network, expected: _Trial, found: _Trial) -> str | None:
@@ -102,6 +109,7 @@ def _embeddings(network: Network) -> Iterator[list[torch.Tensor]]:
 
     def collect(module: Any, inputs: Any, output: torch.Tensor) -> torch.Tensor:
         collected.append(output.requires_grad_())
+        output.retain_grad()
         return output.clone()  # some models scale it in place
 
     with network.stock.get_input_embeddings().register_forward_hook(collect):

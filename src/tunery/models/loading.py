@@ -1,6 +1,7 @@
 """Finding and loading models and tokenizers, with a one-line cause when that fails."""
 
 import json
+import logging
 import os
 import re
 from collections.abc import Iterator
@@ -16,7 +17,7 @@ from huggingface_hub import errors as hub_errors
 from transformers import AutoConfig, AutoTokenizer, PreTrainedConfig, PreTrainedModel
 from transformers.utils import cached_file
 
-from tunery.checkpoints.saving import ADAPTER_CONFIG, PROCESSOR_FILES
+from tunery.checkpoints.saving import ADAPTER_CONFIG, HEAD_CONFIG, PROCESSOR_FILES
 from tunery.core.errors import ModelError, TuneryError
 from tunery.devices.brands import is_out_of_memory
 
@@ -68,10 +69,17 @@ def locate(
 
 
 def load_config(ref: ModelRef) -> PreTrainedConfig:
-    if ref.base:
-        return load_config(ref.base)
     with explained(ref.name):
-        return AutoConfig.from_pretrained(ref.name, **ref.options)
+        if not ref.base:
+            return AutoConfig.from_pretrained(ref.name, **ref.options)
+        config = load_config(ref.base)
+        if file := ref.file(HEAD_CONFIG):
+            head = json.loads(file.read_bytes())
+            config.id2label = dict(enumerate(head["labels"]))
+            config.label2id = {name: index for index, name in config.id2label.items()}
+            config.problem_type = head["problem_type"]
+            config.get_text_config().pad_token_id = head["pad_token_id"]
+        return config
 
 
 def load_tokenizer(ref: ModelRef) -> Any:
@@ -94,6 +102,8 @@ def load_model(
     if ref.base:
         from tunery.models.lora import merge_adapter  # peft takes a second to import
 
+        if ref.file(HEAD_CONFIG):
+            options = {"config": load_config(ref), "ignore_mismatched_sizes": True, **options}
         model = load_model(ref.base, auto_class, dtype, **options)
         fit_vocabulary(model, load_tokenizer(ref))
         with explained(ref.name):
@@ -156,6 +166,7 @@ def explained(name: str) -> Iterator[None]:
     """Turn a failure to load `name` into its cause, and keep the library's own chatter down."""
     if "TRANSFORMERS_VERBOSITY" not in os.environ:
         transformers.logging.set_verbosity_error()
+        logging.getLogger("bitsandbytes").setLevel(logging.ERROR)  # peft imports it, used or not
         transformers.logging.set_tqdm_hook(
             lambda make, args, options: make(*args, **{**options, "disable": True})
         )

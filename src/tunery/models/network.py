@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
-from functools import partial
+from functools import cached_property, partial
 from typing import Any, ClassVar, Literal, TypeVar
 
 import numpy as np
@@ -17,6 +17,7 @@ from tunery.models import attention
 from tunery.models.batch import Batch
 from tunery.models.blockwise import BlockwiseAttention
 from tunery.models.flex import FlexAttention
+from tunery.models.head import Squash, head_logprobs
 from tunery.models.loading import has_dropout
 from tunery.models.predictions import Predictions
 
@@ -30,7 +31,7 @@ class Network(nn.Module):
 
     auto_class: ClassVar[Any]
     lora_task: ClassVar[str]
-    causal: ClassVar[bool] = False
+    causal: bool = False
     fast: ClassVar[bool] = True
     """Whether this kind of model can run without padding."""
 
@@ -63,6 +64,11 @@ class Network(nn.Module):
     def take(self, path: Path) -> None:
         self.path = path
         self.stock.config._attn_implementation = self._stock_attention if path == "plain" else attention.NAME
+        embeddings = self.stock.get_input_embeddings()
+        if isinstance(embeddings, nn.Embedding):  # only the rows that were used get a gradient
+            embeddings.sparse = (
+                path != "plain" and embeddings.weight.is_cpu and hasattr(embeddings.weight, "master")
+            )
 
     @contextmanager
     def taking(self, path: Path) -> Iterator[None]:
@@ -148,18 +154,22 @@ class CausalNetwork(Network):
         hidden = states.index_select(
             0, batch.at_targets([branch.places for branch in batch.branches], shift=1)
         )
-        return Predictions(hidden, batch.labels, lambda targets: self.head(hidden[targets]), vocabulary)
+        layer, fused = self.stock.get_output_embeddings(), None
+        if type(layer) is nn.Linear and layer.bias is None:
+            fused = partial(head_logprobs, hidden, layer.weight, batch.labels, self.squash)
+        return Predictions(
+            hidden, batch.labels, lambda targets: self.head(hidden[targets]), vocabulary, fused
+        )
+
+    @cached_property
+    def squash(self) -> Squash:
+        config = self.stock.config.get_text_config()
+        scale = (getattr(config, "logit_scale", None) or 1) / (getattr(config, "logits_scaling", None) or 1)
+        return Squash(scale, getattr(config, "final_logit_softcapping", None))
 
     def head(self, hidden: torch.Tensor) -> torch.Tensor:
-        """Hidden states to logits, with what model families do to them afterwards."""
-        config = self.stock.config.get_text_config()
-        logits = self.stock.get_output_embeddings()(hidden)
-        scale = (getattr(config, "logit_scale", None) or 1) / (getattr(config, "logits_scaling", None) or 1)
-        if scale != 1:
-            logits = logits * scale
-        if cap := getattr(config, "final_logit_softcapping", None):
-            logits = torch.tanh(logits / cap) * cap
-        return logits
+        """Hidden states to logits."""
+        return self.squash(self.stock.get_output_embeddings()(hidden))
 
     def probe(self, batch: Batch) -> torch.Tensor:
         return -batch.sum_by_part(self.predict(batch).logprobs())

@@ -13,7 +13,11 @@ _ROW = 4096
 
 
 class Weights:
-    """Moves `module` to the device and its type. The optimizer updates `masters`; `refresh` passes that on."""
+    """Moves `module` to the device and its type. The optimizer updates `masters`; `refresh` passes that on.
+
+    Each trained parameter gets the attribute `master`. A kernel may add straight into `master.grad`, and
+    a sparse gradient may be given, only for a parameter that has it.
+    """
 
     def __init__(self, module: nn.Module, device: Device, keep_float32: frozenset[str] = frozenset()) -> None:
         self.parameters = {name: p for name, p in module.named_parameters() if p.requires_grad}
@@ -30,6 +34,8 @@ class Weights:
                 self._hooks.append(parameter.register_post_accumulate_grad_hook(partial(_hand_over, master)))
             parameter.data = parameter.data.to(device.torch, dtype)
         module.to(device.torch)
+        for name, master in self.masters.items():
+            self.parameters[name].master = master  # type: ignore[attr-defined]
         self.count = sum(master.numel() for master in self.masters.values())
         self.gradient = torch.empty(0, _ROW, device=device.torch)
         """All gradients in one buffer, so that clearing, summing over processes and the norm are one call."""
@@ -71,10 +77,11 @@ class Weights:
         for name, master in self.masters.items():
             master.grad = None
             self.parameters[name].data = master.data
+            vars(self.parameters[name]).pop("master", None)
         self.gradient = self.gradient.new_empty(0, _ROW)
 
 
 def _hand_over(master: torch.Tensor, parameter: torch.Tensor) -> None:
     assert master.grad is not None and parameter.grad is not None
-    master.grad.add_(parameter.grad)
+    master.grad.add_(parameter.grad.float() if parameter.grad.is_sparse else parameter.grad)
     parameter.grad = None

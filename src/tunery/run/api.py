@@ -50,7 +50,7 @@ def train(recipe: str | os.PathLike[str] | None = None, /, **settings: Any) -> R
             save_model(wanted.model, job.method.tokenizer, folder / "base")
             job.base = locate(str(folder / "base"), None, wanted.trust_remote_code)
         executor = assemble(job, device)
-        run = writing.create(folder, job, str(device))
+        run = writing.create(folder, job, executor)
         Training(run, job, executor, evaluator, callbacks).finish()
     if not isinstance(wanted.model, str):
         hand_back(wanted.model, executor.network.model, run.model)

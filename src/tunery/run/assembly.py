@@ -22,13 +22,13 @@ from tunery.run.job import Job
 def assemble(job: Job, device: Device, checkpoint: Path | None = None) -> Executor:
     recipe = job.recipe
     seed_step(recipe.seed, 0)
-    model = _trainable_model(job, device, checkpoint)
+    model = trainable_model(job, device, checkpoint)
     network = job.method.network(model, device).train()
     network.share_prefixes = recipe.share_prefixes
     freeze(model, recipe)
     weights = Weights(network, device, network.float32_layers)
     sample = job.data.examples(1)
-    if reason := choose_path(network, sample):
+    if reason := choose_path(network, weights, sample):
         notice(f"This model takes the plain path, on padded batches: {reason}.")
     if not recipe.packing:
         network.take("plain")
@@ -48,7 +48,7 @@ def assemble(job: Job, device: Device, checkpoint: Path | None = None) -> Execut
     return Executor(network, weights, plan)
 
 
-def _trainable_model(job: Job, device: Device, checkpoint: Path | None) -> Any:
+def trainable_model(job: Job, device: Device, checkpoint: Path | None) -> Any:
     recipe, method = job.recipe, job.method
     if not isinstance(recipe.model, str):
         model = recipe.model

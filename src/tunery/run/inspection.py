@@ -26,6 +26,8 @@ def describe(job: Job, show: int | None) -> dict[str, Any]:
     for example in chain.from_iterable(islice(store, show) for store in stores):
         for part in example.parts:
             spans = list(_spans(job.method.tokenizer, part))
+            if "label" in example.info:
+                spans += [("\n", False), (str(example.info["label"]), True)]
             trained = [text for text, is_trained in spans if is_trained]
             examples.append({"text": "".join(text for text, _ in spans), "trained": trained, "spans": spans})
     return {
@@ -44,7 +46,9 @@ def describe(job: Job, show: int | None) -> dict[str, Any]:
 
 
 def _spans(tokenizer: Any, part: Tokens) -> Iterator[tuple[str, bool]]:
-    """Runs of text, and whether each is trained. Decoding from the start keeps the spaces between them."""
+    """Runs of text, and whether each is trained. Decoding from the start keeps spaces between them."""
+    if part.context is not None:
+        yield tokenizer.decode(part.context.tolist()) + "\n", False
     end, before = 0, ""
     for trained, run in groupby(part.weights != 0):
         end += len(list(run))

@@ -7,7 +7,7 @@ import torch
 
 from tunery.checkpoints.saving import copy_model, is_adapter, save_model
 from tunery.devices import host
-from tunery.models.loading import ModelRef, load_model
+from tunery.models.loading import ModelRef
 from tunery.run.job import Job
 
 
@@ -23,7 +23,9 @@ def publish(checkpoint: Path, target: Path, job: Job) -> None:
     # A 16-bit type rounds away much of a small update, so it is only for models too big for float32.
     dtype = torch.float32 if 5 * parameters < host.free_memory() else torch.bfloat16
     adapter = ModelRef(str(checkpoint), None, job.recipe.trust_remote_code, job.base)
-    save_model(load_model(adapter, auto_class, dtype), job.method.tokenizer, target)
+    model = job.method.load(adapter, dtype)
+    job.method.configure(model)
+    save_model(model, job.method.tokenizer, target)
 
 
 def hand_back(live: Any, adapted: Any, folder: Path) -> None:

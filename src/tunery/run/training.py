@@ -184,4 +184,4 @@ class Training:
 
     def _close(self, kind: type[BaseException] | None, *_: Any) -> None:
         for observer in self.observers:
-            observer.close(failed=kind is not None)
+            observer.close(failed=kind is not None and issubclass(kind, Exception))

@@ -19,6 +19,7 @@ from tunery.core.console import notice
 from tunery.core.errors import StorageError
 from tunery.core.observer import Observer
 from tunery.core.types import Event
+from tunery.loop.executor import Executor
 from tunery.run.folder import FORMAT, Run, is_run
 from tunery.run.job import Job, store_path
 from tunery.settings.loading import as_plain
@@ -73,7 +74,7 @@ def write_recipe(folder: Path, recipe: Recipe) -> None:
     write_text(folder / "recipe.yaml", yaml.safe_dump(as_plain(recipe), sort_keys=False, allow_unicode=True))
 
 
-def create(folder: Path, job: Job, hardware: str) -> Run:
+def create(folder: Path, job: Job, executor: Executor) -> Run:
     """Write what a run starts with. run.json comes last, as it is what makes the folder a run."""
     accounts: dict[str, dict[str, Any]] = {}
     for kind, stores in job.stores.items():
@@ -92,7 +93,8 @@ def create(folder: Path, job: Job, hardware: str) -> Run:
         "format": FORMAT,
         "versions": {"python": platform.python_version()}
         | {name: metadata.version(name) for name in ("tunery", "torch", "transformers", "peft")},
-        "hardware": hardware,
+        "hardware": str(executor.network.device),
+        "estimated_memory": round(executor.plan.peak),
         "data": {kind: {name: a["digest"] for name, a in found.items()} for kind, found in accounts.items()},
     }
     write_text(folder / "run.json", json.dumps(record, indent=1))

@@ -1,10 +1,11 @@
 """What every group of settings has in common."""
 
 import os
+import re
 from collections.abc import Callable
 from typing import Annotated, Any, TypeVar
 
-from pydantic import BaseModel, BeforeValidator, ConfigDict
+from pydantic import BaseModel, BeforeValidator, ConfigDict, ValidationInfo, field_validator
 from pydantic.json_schema import SkipJsonSchema
 
 T = TypeVar("T")
@@ -21,6 +22,14 @@ class Section(BaseModel):
         allow_inf_nan=False,
         defer_build=True,
     )
+
+    @field_validator("*", mode="before")
+    @classmethod
+    def _yes_is_no_number(cls, value: Any, info: ValidationInfo) -> Any:
+        kind = str(cls.model_fields[str(info.field_name)].annotation)
+        if isinstance(value, bool) and "bool" not in kind and re.search(r"\b(int|float)\b", kind):
+            raise ValueError("should be a number")
+        return value
 
 
 def _as_text(value: Any) -> Any:

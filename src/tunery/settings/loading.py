@@ -68,14 +68,14 @@ def merge(base: Mapping[str, Any], changes: Mapping[str, Any]) -> dict[str, Any]
 def _put(target: dict[str, Any], keys: list[str], value: Any) -> None:
     key, old = keys[0], target.get(keys[0])
     if len(keys) > 1:
-        value = {".".join(keys[1:]): value}
-        if key == "data" and isinstance(old, list) and len(old) == 1:
-            old = old[0]
-        if key == "data" and isinstance(old, str):  # --data FILE --data.limit 10
-            old = {"path": old}
-        old = old if isinstance(old, dict) else {}
-    mergeable = isinstance(old, dict) and isinstance(value, dict) and (len(keys) > 1 or key != "data")
-    target[key] = merge(old, value) if mergeable else value  # type: ignore[arg-type]
+        if keys[1] in Source.model_fields:  # --data FILE --data.limit 10
+            old = old[0] if isinstance(old, list) and len(old) == 1 else old
+            old = old if old is None or isinstance(old, dict) else {"path": old}
+        target[key] = merge(old if isinstance(old, dict) else {}, {".".join(keys[1:]): value})
+    elif isinstance(old, dict) and isinstance(value, dict) and key != "data":
+        target[key] = merge(old, value)
+    else:
+        target[key] = value
 
 
 def make_recipe(values: Mapping[str, Any]) -> Recipe:

@@ -52,11 +52,11 @@ class Eval(Section):
     every: Every | None = None
     """Steps between evaluations, or 'epoch'. The untrained and the final model are always evaluated."""
     metrics: Many[Function] = []
-    """Metrics beside the loss, by name or as functions."""
+    """More metrics: exact_match, f1, bleu, chrf, rouge, distinct-2, valid_json, tool_call_match, a function."""
     answer_pattern: str | None = None
     """A regular expression that picks the answer out of a text for exact_match. Default: after '####'."""
     samples: NonNegativeInt | None = None
-    """How many generated answers of each set are logged. Default: 4 if a metric generates, else 0."""
+    """How many generated answers of each set are logged. Default: 4, cut short unless a metric generates."""
     best: str | None = None
     """The metric, as SET/NAME, whose best checkpoint is kept and becomes model/."""
     goal: Literal["min", "max"] | None = None

@@ -5,6 +5,7 @@ from abc import ABC, abstractmethod
 from collections.abc import Collection, Iterator, Mapping
 from itertools import islice
 from pathlib import Path
+from types import MappingProxyType
 from typing import Any
 
 from tunery.core.errors import DataError
@@ -23,6 +24,8 @@ class Opened(ABC):
 
     running_text: bool = False
     """Whether the rows are the lines of plain text, {"text": line}, which joined restore their file."""
+    features: Mapping[str, Any] = MappingProxyType({})
+    """A `datasets` object's column types, which know the names of labels."""
 
     def __init__(self, source: Source, name: str) -> None:
         self.source = source

@@ -50,9 +50,11 @@ def open_dataset(source: Source, data: Any, name: str, evaluation: bool) -> Open
             notice(f"{name}: reading the split '{split}'.")
         data = data[split]
     if hasattr(data, "__len__") and data.format["type"] != "custom":
-        return _Stored(source, name, data)
-    # A stream's rows, or those of a transform, are known only by running it.
-    return Generated(source, name, lambda: data if hasattr(data, "__len__") else data.with_format(None))
+        opened: Opened = _Stored(source, name, data)
+    else:  # a stream's rows, or those of a transform, are known only by running it
+        opened = Generated(source, name, lambda: data if hasattr(data, "__len__") else data.with_format(None))
+    opened.features = data.features or {}
+    return opened
 
 
 class _Stored(Opened):

@@ -1,0 +1,226 @@
+"""Supervised training: tunery, the transformers Trainer and TRL on the same tokens, one after another.
+
+    python benchmarks/sft.py                 # GSM8K, all weights
+    python benchmarks/sft.py lora banking drone long
+
+Every tool takes 16 examples a step in file order, with an answer-only loss and a constant rate of 1e-4.
+The first step is left out of the timing. The Trainer first tries its settings on a few steps, and runs
+with the fastest.
+"""
+
+import argparse
+import csv
+import json
+import tempfile
+import time
+from pathlib import Path
+
+from sides import DATA, MODEL, hardware, measure, report, step_timer
+
+BATCH = 16
+JOBS = ("gsm8k", "lora", "banking", "drone", "long")
+
+
+def recipe(job: str, steps: int) -> dict:
+    settings = {"model": MODEL, "method": "sft", "steps": steps, "batch_size": BATCH, "shuffle": False}
+    settings |= {"lr": 1e-4, "schedule": "constant"}
+    source = {"path": str(DATA / "gsm8k/train.jsonl"), "limit": BATCH * steps}
+    if job == "lora":
+        settings["lora"] = {"rank": 16}
+    elif job == "banking":
+        source["path"] = str(DATA / "banking77/train.csv")
+        with Path(source["path"]).open(encoding="utf-8", newline="") as file:
+            intents = sorted({row["category"] for row in csv.DictReader(file)})
+        settings["columns"] = {"prompt": "text", "completion": "category"}
+        settings["system"] = "Answer with the customer's intent, one of: " + ", ".join(intents)
+    elif job == "drone":  # the model's own template has no place for tools
+        source["path"] = str(DATA / "openai_format/drone_training.jsonl")
+        settings["template"] = str(DATA / "templates/Qwen-Qwen2.5-7B-Instruct.jinja")
+    elif job == "long":
+        source = {"path": [{"text": (DATA / "tinyshakespeare/input.txt").read_text()[:40_000]}]}
+        settings |= {"max_length": 8192, "batch_size": 1, "steps": 2, "memory": "6GB"}
+    return {**settings, "data": source}
+
+
+def run_tunery(job: str, steps: int, settings: dict) -> None:
+    import tunery
+    from tunery.run.folder import read_json
+
+    with tempfile.TemporaryDirectory() as folder:
+        run = tunery.train(**recipe(job, steps) | settings, out=Path(folder) / "run")
+        events = [event for event in run.metrics if event["event"] == "train"]
+        columns = {key: [event[key] for event in events] for key in ("loss", "seconds", "tokens")}
+        report(**columns, estimate=read_json(run.path / "run.json")["estimated_memory"])
+
+
+def prepared(job: str, steps: int):
+    from tunery.run.job import new_job
+    from tunery.settings.loading import make_recipe
+
+    return new_job(make_recipe(recipe(job, steps)))
+
+
+def run_peer(tool: str, job: str, steps: int, micro_batch: int, bf16: bool, attention: str = "sdpa") -> None:
+    import datasets
+    import peft
+    import torch
+    import transformers
+
+    ours = prepared(job, steps)
+    parts = [example.parts[0] for step in range(steps) for example in ours.data.examples(step + 1)]
+    rows = datasets.Dataset.from_list(
+        [
+            {
+                "input_ids": p.ids.tolist(),
+                "labels": (p.ids * (p.weights > 0) - 100 * (p.weights == 0)).tolist(),
+            }
+            for p in parts
+        ]
+    )
+    # Frozen weights need no float32 copy, so under LoRA the peer gets the lean and fast type too.
+    dtype = torch.bfloat16 if bf16 and job == "lora" else torch.float32
+    model = transformers.AutoModelForCausalLM.from_pretrained(
+        MODEL, dtype=dtype, attn_implementation=attention
+    )
+    if job == "lora":
+        model = peft.get_peft_model(model, peft.LoraConfig(r=16, lora_alpha=32, target_modules="all-linear"))
+    timer, tokenizer = step_timer(), ours.method.tokenizer
+    with tempfile.TemporaryDirectory() as folder:
+        arguments = {
+            "output_dir": folder,
+            "max_steps": steps,
+            "per_device_train_batch_size": micro_batch,
+            "gradient_accumulation_steps": BATCH // micro_batch,
+            "learning_rate": 1e-4,
+            "lr_scheduler_type": "constant",
+            "train_sampling_strategy": "sequential",
+            "optim": "adamw_torch_fused",
+            "bf16": bf16,
+            "use_cpu": not torch.cuda.is_available(),
+            "gradient_checkpointing": False,
+            "logging_steps": 1,
+            "save_strategy": "no",
+            "report_to": "none",
+        }
+        if tool == "trl":
+            import trl
+
+            settings = trl.SFTConfig(**arguments, max_length=None)
+            trainer = trl.SFTTrainer(model, settings, train_dataset=rows, processing_class=tokenizer)
+        else:
+            collator = transformers.DataCollatorForSeq2Seq(tokenizer)
+            trainer = transformers.Trainer(model, transformers.TrainingArguments(**arguments), collator, rows)
+        trainer.add_callback(timer)
+        trainer.train()
+    tokens = [sum(map(len, parts[step * BATCH : (step + 1) * BATCH])) for step in range(steps)]
+    report(loss=timer.losses, seconds=timer.seconds, tokens=tokens)
+
+
+def run_matmul(job: str, steps: int) -> None:
+    """The machine's matmul rate, and the FLOPs of the matmuls that tunery's timed steps cannot do without."""
+    import torch
+
+    from tunery.devices.brands import open_device
+    from tunery.models.batch import Batch
+
+    device, ours = open_device(), prepared(job, steps)
+    square = torch.randn(2048 if device.kind == "cpu" else 8192, device=device.torch).to(device.dtype)
+    square = square[:, None] * square
+    times = []
+    for _ in range(40):
+        began = time.perf_counter()
+        float((square @ square)[0, 0])
+        times.append(time.perf_counter() - began)
+    config, flops = ours.method.config, 0
+    hidden, keys = config.hidden_size, config.num_key_value_heads * config.head_dim
+    layer = hidden * (2 * hidden + 2 * keys + 3 * config.intermediate_size)
+    for step in range(2, steps + 1):
+        batch = Batch(ours.data.examples(step), lambda tensor: tensor, share=True, trim=True)
+        pairs = sum((len(branch.places) ** 2 - branch.shared**2) / 2 for branch in batch.branches)
+        flops += 6 * config.num_hidden_layers * (layer * batch.size + 2 * hidden * pairs)
+        flops += 6 * hidden * config.vocab_size * len(batch.labels)
+    report(
+        rate=2 * len(square) ** 3 / sorted(times)[len(times) // 2],
+        flops=flops,
+        bf16=device.precision == "bf16",
+    )
+
+
+def rate(result: dict) -> float:
+    return sum(result["tokens"][1:]) / sum(result["seconds"][1:])
+
+
+def show(name: str, result: dict) -> None:
+    losses = " ".join(f"{loss:.4f}" for loss in result["loss"])
+    print(
+        f"  {name:38}{rate(result):8,.0f} tokens/s {result['peak'] / 1e9:5.2f} GB  losses {losses}",
+        flush=True,
+    )
+
+
+def compare(job: str, options: argparse.Namespace) -> None:
+    print(f"{job}:")
+    common = {"job": job, "steps": options.steps}
+    ours = measure(__file__, side="tunery", settings=options.settings, **common)
+    show("tunery", ours)
+    print(
+        f"  tunery's estimate: {ours['estimate'] / 1e9:.2f} GB, {ours['estimate'] / ours['peak']:.2f} of its peak"
+    )
+    if job == "long":
+        return
+    machine = measure(__file__, side="matmul", **common)
+    if job == "gsm8k":
+        reached = machine["flops"] / sum(ours["seconds"][1:])
+        share = reached / machine["rate"]
+        print(
+            f"  tunery does {reached / 1e9:,.0f} GFLOP/s, {share:.0%} of the matmul rate, {machine['rate'] / 1e9:,.0f}"
+        )
+    candidates = [
+        {"micro_batch": size, "bf16": machine["bf16"], "attention": attention}
+        for size in options.micro_batches
+        for attention in options.attention
+    ]
+    tried = []
+    for candidate in candidates if len(candidates) > 1 else []:
+        trial = measure(__file__, side="peer", tool="trainer", job=job, steps=2, **candidate)
+        show(f"  trying micro-batch {candidate['micro_batch']}, {candidate['attention']}", trial)
+        tried.append(rate(trial))
+    best = candidates[tried.index(max(tried))] if tried else candidates[0]
+    peers = {"Trainer": {"tool": "trainer", **best}}
+    if job == "gsm8k":
+        peers["TRL"] = {"tool": "trl", "micro_batch": 8, "bf16": machine["bf16"], "attention": "sdpa"}
+    for name, peer in peers.items():
+        theirs = measure(__file__, side="peer", **common, **peer)
+        show(f"{name} (micro-batch {peer['micro_batch']}, {peer['attention']})", theirs)
+        gap = max(abs(a - b) for a, b in zip(ours["loss"], theirs["loss"], strict=True))
+        print(
+            f"  tunery / {name}: {rate(ours) / rate(theirs):.2f} × the speed, "
+            f"{ours['peak'] / theirs['peak']:.2f} × the memory, losses within {gap:.4f}"
+        )
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
+    parser.add_argument("jobs", nargs="*", default=["gsm8k"], help=" ".join(JOBS))
+    parser.add_argument("--steps", type=int, default=6)
+    parser.add_argument(
+        "--micro-batches", type=int, nargs="+", default=[1, 2, 4, 8], help="for the Trainer to try"
+    )
+    parser.add_argument("--attention", nargs="+", default=["sdpa", "eager"], help="for the Trainer to try")
+    parser.add_argument("--settings", type=json.loads, default={}, help="more of tunery's recipe, as JSON")
+    parser.add_argument("--side", type=json.loads, help=argparse.SUPPRESS)
+    options = parser.parse_args()
+    if options.side:
+        {"tunery": run_tunery, "peer": run_peer, "matmul": run_matmul}[options.side.pop("side")](
+            **options.side
+        )
+        return
+    if unknown := set(options.jobs) - set(JOBS):
+        parser.error(f"no such job: {', '.join(unknown)}")
+    print(hardware())
+    for job in options.jobs:
+        compare(job, options)
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,67 @@
+"""What the benchmarks share: each tool runs in a fresh process, one after another, and reports as JSON."""
+
+import json
+import os
+import platform
+import resource
+import subprocess
+import sys
+import time
+from pathlib import Path
+
+MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
+DATA = Path(os.environ.get("TUNERY_DATA", Path(__file__).resolve().parents[2] / "shared" / "data"))
+_MARK = "RESULT "
+
+
+def measure(script: str, **options: object) -> dict:
+    """Run `script --side JSON`, which calls `report`, and return what it reported."""
+    environment = {**os.environ, "HF_HUB_DISABLE_TELEMETRY": "1"}
+    command = [sys.executable, script, "--side", json.dumps(options)]
+    done = subprocess.run(command, capture_output=True, text=True, env=environment)
+    found = [line for line in done.stdout.splitlines() if line.startswith(_MARK)]
+    if not found:
+        sys.exit(f"{options} failed:\n{done.stderr[-3000:]}")
+    return json.loads(found[-1].removeprefix(_MARK))
+
+
+def report(**result: object) -> None:
+    """Hand a side's result to `measure`, with its peak memory in bytes: the GPU's, or else the process's."""
+    import torch
+
+    resident = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * (1 if sys.platform == "darwin" else 1024)
+    peak = torch.cuda.max_memory_reserved() if torch.cuda.is_initialized() else resident
+    print(_MARK + json.dumps({"peak": peak, **result}), flush=True)
+
+
+def step_timer():
+    """A Trainer callback whose `seconds` are each step's wall time, and whose `losses` are the logged ones."""
+    from transformers import TrainerCallback
+
+    class StepTimer(TrainerCallback):
+        def __init__(self):
+            self.seconds, self.losses = [], []
+
+        def on_train_begin(self, *_, **__):
+            self.last = time.perf_counter()
+
+        def on_log(self, *_, logs, **__):
+            if "loss" in logs:  # logging reads the loss, so a GPU has finished the step by now
+                self.losses.append(logs["loss"])
+                self.seconds.append(time.perf_counter() - self.last)
+                self.last = time.perf_counter()
+
+    return StepTimer()
+
+
+def hardware() -> str:
+    import torch
+
+    from tunery.devices.brands import open_device
+
+    info = Path("/proc/cpuinfo")
+    lines = info.read_text().splitlines() if info.exists() else []
+    chip = next(
+        (line.partition(": ")[2] for line in lines if line.startswith("model name")), platform.processor()
+    )
+    return f"{chip}; {open_device()}; torch {torch.__version__}"

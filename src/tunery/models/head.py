@@ -1,0 +1,91 @@
+"""Log-probabilities straight from hidden states, a tile of the vocabulary at a time.
+
+Nothing as big as the logits, or as the head's gradient, is ever allocated. That saves memory, keeps the work
+in cache, and spares the allocator the few huge blocks that would fragment its heap.
+"""
+
+from collections.abc import Iterator
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch.nn import functional
+
+from tunery.models.batch import ROW_STEP
+
+CPU_TILE = 2048
+KEPT_LOGITS = 2**25
+"""How many logits are kept for the backward pass. The rest are computed again."""
+
+
+@dataclass(frozen=True)
+class Squash:
+    """What a model does to its logits: scale them, then cap them softly."""
+
+    scale: float = 1.0
+    cap: float | None = None
+
+    def __call__(self, logits: torch.Tensor) -> torch.Tensor:
+        logits = logits if self.scale == 1 else logits * self.scale
+        return torch.tanh(logits / self.cap) * self.cap if self.cap else logits
+
+    def slope(self, squashed: torch.Tensor) -> torch.Tensor | float:
+        return self.scale * (1 - (squashed / self.cap).square()) if self.cap else self.scale
+
+
+def head_logprobs(
+    hidden: torch.Tensor, weight: torch.Tensor, labels: torch.Tensor, squash: Squash, temperature: float
+) -> torch.Tensor:
+    """[targets]: the log-probability of each label under `squash(hidden @ weight.T) / temperature`."""
+    spare = -len(labels) % ROW_STEP
+    squash = Squash(squash.scale / temperature, squash.cap and squash.cap / temperature)
+    padded = functional.pad(hidden, (0, 0, 0, spare)), weight, functional.pad(labels, (0, spare))
+    return _HeadLogprobs.apply(*padded, squash, torch.is_grad_enabled())[: len(labels)]
+
+
+def _tiles(labels: torch.Tensor, vocabulary: int) -> Iterator[tuple[slice, torch.Tensor, torch.Tensor]]:
+    """Each tile, each label's place in it, and whether the label is in it at all."""
+    width = CPU_TILE if labels.is_cpu else 4 * CPU_TILE
+    for start in range(0, vocabulary, width):
+        end = min(start + width, vocabulary)
+        places = labels[:, None] - start
+        inside = places.clamp(0, end - start - 1)
+        yield slice(start, end), inside, places == inside
+
+
+class _HeadLogprobs(torch.autograd.Function):
+    @staticmethod
+    def forward(
+        ctx: Any, hidden: torch.Tensor, weight: torch.Tensor, labels: torch.Tensor, squash: Squash, keep: bool
+    ) -> torch.Tensor:
+        picked = hidden.new_zeros(len(hidden), 1, dtype=torch.float32)
+        totals, kept = [], []
+        for tile, places, inside in _tiles(labels, len(weight)):
+            raw = hidden @ weight[tile].T
+            kept.append(raw if keep and len(hidden) * tile.stop <= KEPT_LOGITS else None)
+            logits = squash(raw.to(torch.float32, copy=True))
+            picked = torch.where(inside, logits.gather(1, places), picked)
+            top = logits.amax(1, keepdim=True)
+            totals.append(logits.sub_(top).exp_().sum(1, keepdim=True).log_() + top)
+        total = torch.cat(totals, 1).logsumexp(1, keepdim=True)
+        ctx.save_for_backward(hidden, weight, labels, total, *kept)
+        ctx.squash, ctx.master = squash, getattr(weight, "master", None)
+        return (picked - total)[:, 0]
+
+    @staticmethod
+    @torch.autograd.function.once_differentiable
+    def backward(ctx: Any, grad: torch.Tensor) -> tuple[torch.Tensor | None, ...]:
+        hidden, weight, labels, total, *kept = ctx.saved_tensors
+        in_place, trained = ctx.master is not None, ctx.needs_input_grad[1]
+        grad_weight = None if not trained else ctx.master.grad if in_place else torch.zeros_like(weight)
+        grad_hidden = torch.zeros_like(hidden, dtype=torch.float32)
+        for (tile, places, inside), raw in zip(_tiles(labels, len(weight)), kept, strict=True):
+            raw = hidden @ weight[tile].T if raw is None else raw
+            logits = ctx.squash(raw.to(torch.float32, copy=True))
+            factor = -grad[:, None] * ctx.squash.slope(logits)
+            errors = logits.sub_(total).exp_().scatter_add_(1, places, -inside.float())
+            grad_logits = errors.mul_(factor).to(hidden.dtype)
+            grad_hidden += grad_logits @ weight[tile]
+            if grad_weight is not None:
+                grad_weight[tile].add_(grad_logits.T @ hidden)
+        return grad_hidden.to(hidden.dtype), None if in_place else grad_weight, None, None, None

@@ -1,0 +1,127 @@
+import json
+import subprocess
+import sys
+
+import pytest
+from tiny_models import write_jsonl
+
+import tunery
+from tunery.cli.flags import recipe_values
+from tunery.cli.main import _parser, main
+from tunery.settings.loading import as_plain, fields, make_recipe, merge
+
+
+def parse(*words, file=None):
+    words = ["train", *words]
+    given = recipe_values(_parser(words).parse_args(words))
+    return as_plain(make_recipe(merge({"model": "m", "data": "d"} | (file or {}), given)))
+
+
+@pytest.mark.parametrize(
+    "words", [["--help"], ["train", "--help"], ["train", "--model", "m", "--stpes", "1"]]
+)
+def test_help_and_refusals_import_nothing_heavy(words):
+    script = (
+        "import atexit, sys; from tunery.cli.main import main;"
+        "atexit.register(lambda: print({'torch', 'transformers', 'numpy'} & set(sys.modules)));"
+        "sys.exit(main(sys.argv[1:]))"
+    )
+    done = subprocess.run([sys.executable, "-c", script, *words], capture_output=True, text=True)
+    assert done.stdout.endswith("set()\n")
+    assert done.returncode == (0 if "--help" in words else 2)
+    assert "Traceback" not in done.stderr
+
+
+def test_every_recipe_key_is_a_documented_flag(capsys):
+    with pytest.raises(SystemExit):
+        main(["train", "--help"])
+    text = capsys.readouterr().out
+    leaves = [key for key, _ in fields() if not any(other.startswith(f"{key}.") for other, _ in fields())]
+    assert [key for key in leaves if f"--{key.replace('_', '-')} " not in text] == []
+
+
+@pytest.mark.parametrize(
+    ("words", "key", "value"),
+    [
+        (["--batch-size", "3"], "batch_size", 3),
+        (["--batch_size=3"], "batch_size", 3),
+        (["--lr", "1e-4"], "lr", 1e-4),
+        (["--no-shuffle"], "shuffle", False),
+        (["--shuffle", "false"], "shuffle", False),
+        (["--memory", "3GB"], "memory", 3 * 10**9),
+        (["--out", "007"], "out", "007"),
+        (["--system", "[be: brief]"], "system", "[be: brief]"),
+        (["--header", "0"], "header", 0),
+        (["--header", "text", "label"], "header", ["text", "label"]),
+        (["--trackers", "wandb", "mlflow"], "trackers", ["wandb", "mlflow"]),
+        (["--betas", "0.8", "0.9"], "betas", [0.8, 0.9]),
+        (
+            ["--columns.prompt", "1", "--columns.completion", "b"],
+            "columns",
+            {"prompt": "1", "completion": "b"},
+        ),
+        (["--columns", "{prompt: a}"], "columns", {"prompt": "a"}),
+        (["--template-args.enable_thinking", "false"], "template_args", {"enable_thinking": False}),
+        (["--data", "a.csv", "[bc].csv"], "data", [{"path": "a.csv"}, {"path": "[bc].csv"}]),
+        (["--data.limit", "5", "--data", "a.csv"], "data", [{"path": "a.csv", "limit": 5}]),
+    ],
+)
+def test_flags_become_recipe_keys(words, key, value):
+    assert parse(*words)[key] == value
+
+
+def test_flags_win_over_the_file_key_by_key():
+    file = {"lora": {"rank": 8, "alpha": 4}, "epochs": 3, "eval": {"data": "old.jsonl", "every": 5}}
+    found = parse("--lora.rank", "2", "--steps", "7", "--eval.data.my-set", "new.jsonl", file=file)
+    assert (found["lora"]["rank"], found["lora"]["alpha"], found["steps"], found["epochs"]) == (2, 4, 7, None)
+    assert (found["eval"]["data"], found["eval"]["every"]) == ({"my-set": {"path": "new.jsonl"}}, 5)
+    assert parse("--no-lora", file=file)["lora"] is None
+    assert parse("--lora")["lora"]["rank"] == 16
+
+
+@pytest.mark.parametrize(
+    ("text", "message"),
+    [
+        ("bach_size: 3", "Unknown setting 'bach_size'. Did you mean 'batch_size'?"),
+        ("lora: {rnak: 3}", "Did you mean 'lora.rank'?"),
+        ("learning_rate: 1", "Did you mean 'lr'?"),
+        ("gradient_accumulation_steps: 4", "no accumulation to set"),
+        ("steps: -1", "steps: -1 should be greater than 0"),
+        ("steps: true", "steps: True"),
+        ("schedule: cos", "schedule: 'cos' should be 'constant', 'linear' or 'cosine'"),
+        ("steps: 1\nepochs: 1", "steps or epochs"),
+        ("quantize: 4bit", "needs LoRA"),
+        ("lr: 1\nlr: 2", "recipe.yaml:4: 'lr' is set twice"),
+        ("lora:\n\trank: 1", "recipe.yaml:4"),
+    ],
+)
+def test_a_wrong_recipe_exits_with_2_and_says_why(tmp_path, capsys, text, message):
+    (tmp_path / "recipe.yaml").write_text(f"model: m\ndata: d\n{text}\n")
+    assert main(["train", str(tmp_path / "recipe.yaml")]) == 2
+    assert message in capsys.readouterr().err
+
+
+@pytest.mark.parametrize("encoding", ["utf-8-sig", "utf-16"])
+def test_train_and_resume_from_a_recipe_saved_on_windows(job, tmp_path, capsys, encoding):
+    text = "".join(f"{key}: {value}\r\n" for key, value in job.items())
+    (tmp_path / "recipe.yaml").write_bytes(text.encode(encoding))
+    assert main(["train", str(tmp_path / "recipe.yaml"), "--steps", "1"]) == 0
+    assert main(["resume", job["out"], "--steps", "2"]) == 0
+    printed = capsys.readouterr()
+    assert "step 2/2  loss" in printed.err and "tokens/s" in printed.err and "\x1b" not in printed.err
+    assert str(tunery.Run(job["out"]).model) in printed.out
+
+
+def test_inspect_shows_the_trained_text_and_the_account_without_weights(job, tmp_path, no_weights, capsys):
+    rows = [{"prompt": "red", "completion": "[b]cat\x1b[0m é"}, {"prompt": "red " * 99, "completion": "dog"}]
+    data = write_jsonl(tmp_path / "two.jsonl", rows)
+    words = ["inspect", "--model", job["model"], "--data", str(data), "--max-length", "40"]
+    assert main([*words, "--json"]) == 0
+    found = json.loads(capsys.readouterr().out)
+    assert (found["rows"], found["kept"]) == (2, 1)
+    assert [(note["file"], note["line"]) for note in found["dropped"]] == [(str(data), 2)]
+    answer = "[b]cat\x1b[0m é<|im_end|>"
+    prompt = "<|im_start|>user\nred<|im_end|>\n<|im_start|>assistant\n"
+    assert found["examples"] == [{"text": prompt + answer, "trained": [answer]}]
+    assert main(words) == 0
+    assert "⟦[b]cat\\x1b[0m é<|im_end|>⟧" in capsys.readouterr().out
