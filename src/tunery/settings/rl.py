@@ -1,7 +1,116 @@
 """Settings of the methods that learn from preferences and rewards."""
 
-from tunery.settings.base import Section
+from typing import Annotated, Any, Literal, Self
+
+from pydantic import (
+    BeforeValidator,
+    Field,
+    NonNegativeFloat,
+    NonNegativeInt,
+    PositiveFloat,
+    PositiveInt,
+    field_validator,
+    model_validator,
+)
+
+from tunery.settings.base import Many, Named, Section
+
+REWARDED = ("ppo", "nlpo", "a2c", "trpo", "grpo")
+"""The methods that sample completions and learn from their rewards."""
+Share = Annotated[float, Field(ge=0, le=1)]
+
+
+class Reward(Section):
+    path: Named
+    """A function, a metric's name, or a classifier or reward model: a hub id, a folder or a run folder."""
+    label: str | None = None
+    """The classifier's label whose probability is the reward."""
+    weight: float = 1.0
+    """What the reward is multiplied by in the total."""
+    name: str | None = None
+    """Its name in the metrics. Default: the function's, the label's or the model's."""
+
+
+def _as_reward(value: Any) -> Any:
+    return value if isinstance(value, Reward | dict) else {"path": value}
+
+
+class Rollout(Section):
+    size: PositiveInt | None = None
+    """Completions sampled at a time. Default: batch_size; for ppo and nlpo, four times that."""
+    group: PositiveInt | None = None
+    """Completions of each prompt. Default: 8 for grpo, else 1."""
+    passes: PositiveInt | None = None
+    """How often each completion is trained on. Default: 2 for ppo and nlpo, else 1."""
+    temperature: PositiveFloat = 1.0
+    """The temperature at which completions are sampled and scored."""
+    resample: NonNegativeInt = 0
+    """How many more times a group is sampled while its rewards are all equal."""
+
+
+class Kl(Section):
+    coefficient: NonNegativeFloat = 0.04
+    """The penalty for each nat by which a token departs from the starting model."""
+    target: PositiveFloat | None = None
+    """The KL per token that the coefficient is adapted to hold. Default: the coefficient is fixed."""
+
+
+class Critic(Section):
+    weight: NonNegativeFloat = 0.5
+    """The weight of the value loss."""
+    clip: PositiveFloat = 0.2
+    """How far ppo and nlpo let a value move on one rollout."""
+    gamma: Share = 1.0
+    """The discount on each token's delay."""
+    lam: Share = 0.95
+    """GAE's lambda: 0 trusts the critic, 1 the rewards alone."""
+
+
+class Nlpo(Section):
+    top_p: Annotated[float, Field(gt=0, le=1)] = 0.9
+    """The share of the delayed policy's probability that stays allowed."""
+    min_tokens: PositiveInt = 100
+    """The fewest tokens that stay allowed."""
+    refresh: PositiveInt = 5
+    """Rollouts between copies of the policy into the delayed one."""
+
+
+class Trpo(Section):
+    max_kl: PositiveFloat = 0.01
+    """The most that one update may move the policy, in KL per token."""
+    iterations: PositiveInt = 10
+    """Conjugate gradient steps in an update."""
+    damping: PositiveFloat = 0.1
+    """What is added to the diagonal of the Fisher matrix."""
 
 
 class RewardSettings(Section):
-    pass
+    beta: PositiveFloat = 0.1
+    """How closely dpo holds the model to the one it started from."""
+    rewards: Many[Annotated[Reward, BeforeValidator(_as_reward)]] = []
+    """What scores completions: functions, metrics or models, each alone or as {path, label, weight, name}."""
+    rollout: Rollout = Rollout()
+    kl: Kl = Kl()
+    ratio_clip: PositiveFloat = 0.2
+    """How far from 1 ppo, nlpo and grpo let a token's probability ratio count."""
+    advantage: Literal["normalized", "unnormalized", "leave_one_out"] = "normalized"
+    """How grpo compares a reward with the rest of its group."""
+    critic: Critic = Critic()
+    nlpo: Nlpo = Nlpo()
+    trpo: Trpo = Trpo()
+
+    @field_validator("kl", mode="before")
+    @classmethod
+    def _bare_coefficient(cls, value: Any) -> Any:
+        return {"coefficient": value} if isinstance(value, str | int | float) else value
+
+    @model_validator(mode="after")
+    def _rewards_suit_the_method(self) -> Self:
+        method = getattr(self, "method", None)
+        if method in REWARDED and not self.rewards:
+            raise ValueError(f"{method} needs something to score completions: add --rewards file.py:name")
+        if self.rewards and method not in (None, *REWARDED):
+            raise ValueError(f"{method} does not use rewards: set method to one of {', '.join(REWARDED)}")
+        if self.kl.target and not self.kl.coefficient:
+            raise ValueError("kl.target scales kl.coefficient, which must then be above 0")
+        return self

@@ -1,0 +1,228 @@
+"""What pairs and prompts have in common: reading a row's prompt, and putting it before an answer."""
+
+import hashlib
+import json
+import threading
+from collections.abc import Mapping, Sequence
+from contextlib import suppress
+from dataclasses import replace
+from importlib.metadata import version
+from typing import Any, ClassVar
+
+import numpy as np
+
+from tunery.core.errors import DataError, SettingError
+from tunery.core.imports import load_function
+from tunery.core.types import Tokens
+from tunery.data.chat import Chat
+from tunery.data.columns import Cells, Columns, Roles
+from tunery.data.function_digest import function_digest
+from tunery.data.messages import Message, RowError, as_text, read_messages
+from tunery.data.rows import Dropped, Kept, Malformed, Row
+from tunery.data.shapes import ROLES, Conversation, apply_format, conversation
+from tunery.data.supervised import JOINED
+from tunery.data.tokenizer import has_own_template
+from tunery.data.whole_rows import encodable
+from tunery.settings.data import Source
+from tunery.settings.recipe import Recipe
+
+Prompt = Conversation | str
+"""A chat that waits for its answer, or a text that the model continues as it is."""
+PROMPT_ROLES = {
+    role: ROLES[role] for role in ("messages", "prompt", "input", "system", "tools", "chat_template_kwargs")
+}
+_SETTINGS = ("max_length", "long_rows", "train_on", "template_args", "add_special_tokens", "append_eos")
+
+
+class Framing:
+    """A prompt and its answer as a model reads them. `start` is an encoder-decoder's first decoder token."""
+
+    def __init__(self, tokenizer: Any, recipe: Recipe, start: int | None = None) -> None:
+        self.chat, self.start = Chat(tokenizer, recipe.template_args, recipe.date), start
+        self.own_template = has_own_template(tokenizer)
+        self._add_special, self._append_eos = recipe.add_special_tokens, recipe.append_eos
+        self._lock = threading.Lock()  # a translation model's tokenizer changes its state for answers
+
+    def frame(self, prompt: Prompt, answer: Message | None) -> tuple[Tokens, int]:
+        """The sequence, with weight on the answer, and how many of its ids come before the answer."""
+        if self.start is not None:
+            return self._two_sided(prompt, answer, self.start), 1
+        codec = self.chat.codec
+        if isinstance(prompt, str):
+            asked, answered = prompt, answer["content"] if answer else ""
+        else:
+            messages, tools, args = prompt.messages, prompt.tools, prompt.template_args
+            self.chat.check([*messages, answer] if answer else messages, tools, args)
+            asked = self.chat.render(messages, tools, True, args)
+            answered = self.chat.turn([*messages, answer], tools, args).answer if answer else ""
+        before, joined = codec.encode([asked, asked + answered])
+        after = codec.continuation(before, joined, answered)
+        if isinstance(prompt, str):
+            before = codec.begin(before) if self._add_special else before
+            before = before or [self._end()]  # an answer's first token needs something to follow
+            after += [self._end()] if answer and self._append_eos and after[-1:] != [self._end()] else []
+        return _tokens(before, after), len(before)
+
+    def frame_to_score(self, prompt: Prompt, answer: Message) -> tuple[Tokens, int]:
+        """As `frame`, for a reward model. One without a template reads the two as a pair of texts."""
+        if self.chat.templates:
+            tokens, asked = self.frame(prompt, answer)
+            # The stock model scores the last token that is not padding, and many pad with the end token.
+            return cut(tokens, len(tokens) - (tokens.ids[-1] == self.chat.tokenizer.pad_token_id)), asked
+        pair = self.chat.tokenizer(flat_text(prompt), answer["content"], verbose=False)
+        asked = len(self.chat.codec.begin(self.chat.codec.encode([flat_text(prompt)])[0]))
+        tokens = _tokens(pair["input_ids"][:asked], pair["input_ids"][asked:])
+        types = np.array(pair["token_type_ids"], np.int32) if "token_type_ids" in pair else None
+        return replace(tokens, types=types), asked
+
+    def _two_sided(self, prompt: Prompt, answer: Message | None, start: int) -> Tokens:
+        chat = as_chat(prompt)
+        context, after = self.chat.prompt_ids(chat.messages, chat.tools, chat.template_args), []
+        if answer:
+            with self._lock:
+                after = self.chat.tokenizer(
+                    text_target=answer["content"], add_special_tokens=self._add_special, verbose=False
+                ).input_ids
+            after += [self._end()] if self._append_eos and self._end() not in after[-2:] else []
+        return replace(_tokens([start], after), context=np.array(context, np.int32))
+
+    def _end(self) -> int:
+        if self.chat.tokenizer.eos_token_id is None:
+            raise SettingError("The tokenizer has no end token. Give `eos_token` or --no-append-eos.")
+        return self.chat.tokenizer.eos_token_id
+
+
+def _tokens(before: list[int], after: list[int]) -> Tokens:
+    weights = np.arange(len(before) + len(after)) >= len(before)
+    return Tokens(np.array(before + after, np.int32), weights.astype(np.float32))
+
+
+def cut(tokens: Tokens, limit: int) -> Tokens:
+    """The first `limit` tokens of each side. An encoder's input keeps the token that closes it."""
+    context, types = tokens.context, tokens.types
+    if context is not None and len(context) > limit:
+        context = np.append(context[: limit - 1], context[-1])
+    return Tokens(
+        tokens.ids[:limit], tokens.weights[:limit], context, None if types is None else types[:limit]
+    )
+
+
+def as_chat(prompt: Prompt) -> Conversation:
+    return Conversation([{"role": "user", "content": prompt}]) if isinstance(prompt, str) else prompt
+
+
+def flat_text(prompt: Prompt) -> str:
+    """For a model that takes no chats."""
+    return prompt if isinstance(prompt, str) else "\n\n".join(m["content"] for m in prompt.messages)
+
+
+def is_messages(value: Any) -> bool:
+    """Whether a cell holds a list of messages, perhaps as JSON text."""
+    if isinstance(value, str) and value.startswith("[") and ('"role"' in value or '"from"' in value):
+        with suppress(ValueError):
+            value = json.loads(value)
+    return isinstance(value, list | tuple) and bool(value) and isinstance(value[0], Mapping)
+
+
+def assistant(text: str) -> Message:
+    return {"role": "assistant", "content": text}
+
+
+class FramedEncoder:
+    """An `Encoder` of rows that hold a prompt. A subclass says what else they hold."""
+
+    roles: ClassVar[Roles]
+    title: ClassVar[str]
+
+    def __init__(self, tokenizer: Any, recipe: Recipe, source: Source, start: int | None = None) -> None:
+        assert recipe.max_length is not None
+        self.framing, self.recipe, self.limit = Framing(tokenizer, recipe, start), recipe, recipe.max_length
+        self._source, self._columns = source, Columns(self.roles, source.columns)
+        self._format = load_function(source.format, "format") if source.format else None
+
+    def missing(self, roles: Mapping[str, list[str]]) -> str | None:
+        """What to do if rows with these roles cannot be read."""
+        raise NotImplementedError
+
+    def prompt(self, cells: Cells) -> Prompt:
+        raise NotImplementedError
+
+    def example(self, row: Row, fields: dict[str, Any], cells: Cells) -> Kept | Dropped:
+        """`fields` are the row's after `format`. It may raise `RowError`."""
+        raise NotImplementedError
+
+    def fingerprint(self) -> str:
+        chat, source = self.framing.chat, self._source
+        parts = [
+            [type(self).__name__, version("transformers"), version("tokenizers")],
+            [chat.codec.fingerprint(), chat.templates, self.framing.start],
+            [getattr(self.recipe, key) for key in _SETTINGS],
+            [source.columns, source.system, self._format and function_digest(self._format)],
+        ]
+        return hashlib.sha256(json.dumps(parts, default=repr).encode()).hexdigest()
+
+    def detect(self, rows: Sequence[Row]) -> str:
+        tables, plain = [], []
+        for row in rows:
+            with suppress(RowError):  # `encode` reports it, with its line
+                if (fields := self._fields(row)) is not None:
+                    tables.append(fields)
+                    plain.append(isinstance(self.prompt(self._cells(fields)), str))
+        if not tables:
+            return self.title
+        names = list(dict.fromkeys(name for fields in tables for name in fields))
+        roles, has = self._columns.match(names), f"The columns are {', '.join(map(repr, names[:30]))}."
+        if absent := self._columns.absent(names):
+            raise DataError(f"{rows[0].file}: `columns` names '{absent[0]}', which is not there. {has}")
+        if remedy := self.missing(roles):
+            raise DataError(f"{rows[0].file}: cannot find the {self.title}. {has} {remedy}")
+        listed = ", ".join(f"{role}: {' + '.join(map(str, columns))}" for role, columns in roles.items())
+        if self.framing.start is not None or not self.framing.chat.templates:
+            return f"{self.title} ({listed})"
+        if self.framing.own_template:
+            return f"{self.title} ({listed}), {'as plain text' if all(plain) else 'in the chat template'}"
+        chats = "as 'User: …\\nAssistant: …', since the model has no chat template"
+        return f"{self.title} ({listed}), {JOINED if all(plain) else chats}"
+
+    def encode(self, rows: Sequence[Row]) -> list[Kept | Dropped | Malformed]:
+        return [self._encode(row) for row in rows]
+
+    def _encode(self, row: Row) -> Kept | Dropped | Malformed:
+        try:
+            if (fields := self._fields(row)) is None:
+                return Dropped(row.file, row.line, "`format` returned None")
+            encodable(json.dumps(fields, ensure_ascii=False, default=str, skipkeys=True))
+            return self.example(row, fields, self._cells(fields))
+        except RowError as error:
+            return Malformed(row.file, row.line, str(error))
+
+    def _fields(self, row: Row) -> dict[str, Any] | None:
+        fields = apply_format(self._format, row.fields)
+        return {"text": fields} if isinstance(fields, str) else fields
+
+    def _cells(self, fields: dict[str, Any]) -> Cells:
+        return Cells(fields, self._columns.match(fields))
+
+    def messages(self, cells: Cells) -> list[Message]:
+        """The chat in the row's `messages` or `prompt`; empty if it has neither."""
+        for role in ("messages", "prompt"):
+            value = cells.get(role)
+            if value is not None and (role == "messages" or is_messages(value)):
+                return read_messages(value, cells.name(role))
+        if cells.get("prompt") is None:
+            return []
+        texts = as_text(cells.get("prompt"), cells.name("prompt")), cells.optional_text("input")
+        return [{"role": "user", "content": "\n\n".join(filter(None, texts))}]
+
+    def asking(self, messages: list[Message], cells: Cells) -> Prompt:
+        """As in supervised training, a model without a template continues a bare `prompt` as it is."""
+        chat = conversation(messages, cells, self._source.system)
+        named = "prompt" in self._columns.spelled or cells.name("prompt").strip().casefold() == "prompt"
+        bare = named and cells.get("prompt") is not None and not is_messages(cells.get("prompt"))
+        if bare and len(chat.messages) == 1 and not chat.tools and not self.framing.own_template:
+            return messages[0]["content"]
+        return chat
+
+
+def longest_side(tokens: Tokens) -> int:
+    return max(len(tokens.ids), len(tokens) - len(tokens.ids))

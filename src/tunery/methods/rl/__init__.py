@@ -1,0 +1,1 @@
+"""What the methods that learn from preferences and rewards share."""

@@ -1,0 +1,39 @@
+"""The Bradley-Terry loss, which DPO and reward models share. They differ in what scores an answer."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch.nn.functional import logsigmoid
+
+from tunery.core.metric import ratio
+from tunery.core.types import Example
+from tunery.loop.objective import Loss, Mean
+from tunery.models.batch import Batch
+
+PAIR_METRICS = {name: ratio(name) for name in ("loss", "accuracy", "margin")}
+
+
+@dataclass(frozen=True)
+class Preference:
+    scores: Callable[[Any, Batch], torch.Tensor]
+    """[parts]: of each pair's chosen answer, then of its rejected one."""
+
+    def count(self, example: Example) -> float:
+        return 1.0
+
+    def __call__(self, network: Any, batch: Batch) -> Loss:
+        found = self._by_pair(network, batch)
+        losses = found.pop("loss")
+        return Loss(losses, {name: Mean(values.sum(), len(values)) for name, values in found.items()})
+
+    def records(self, network: Any, batch: Batch) -> list[dict[str, Any]]:
+        found = self._by_pair(network, batch)
+        return [dict(zip(found, row, strict=True)) for row in torch.stack([*found.values()], 1).tolist()]
+
+    def _by_pair(self, network: Any, batch: Batch) -> dict[str, torch.Tensor]:
+        chosen, rejected = self.scores(network, batch).view(-1, 2).T
+        margin = chosen - rejected
+        # A tie, which every pair is before DPO's first update, is half right.
+        return {"loss": -logsigmoid(margin), "accuracy": (margin.sign() + 1) / 2, "margin": margin}
