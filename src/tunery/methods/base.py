@@ -38,6 +38,8 @@ class Method:
     base: ModelRef | None = None
     """The model that the run started from. It is set before `equip` is called."""
     shardable = True
+    running_text = False
+    """Whether examples are cut from one text. Its end is then held out, and repeats are looked for."""
 
     def __init__(self, recipe: Recipe, tokenizer: Any, config: PreTrainedConfig) -> None:
         self.recipe, self.tokenizer, self.config = recipe, tokenizer, config
@@ -57,7 +59,14 @@ class Method:
         raise NotImplementedError
 
     def adopt(self, train: Mapping[str, Store]) -> None:
-        """Learn from the training examples what the model and other sets depend on, such as the labels."""
+        """Learn from the training examples what the model and other sets depend on, such as the labels.
+
+        What it settles in `self.recipe` is written to recipe.yaml, and so holds in a resume.
+        """
+
+    def keeps_columns(self, evaluation: bool) -> bool:
+        """Whether a source's examples need their row's columns: any of them may be held out."""
+        return evaluation or bool(self.recipe.eval.holdout)
 
     def load(self, ref: ModelRef, dtype: torch.dtype, **options: Any) -> PreTrainedModel:
         return load_model(ref, self.network.auto_class, dtype, config=self.config, **options)

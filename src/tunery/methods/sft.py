@@ -8,8 +8,9 @@ from typing import Any
 
 import numpy as np
 import torch
-from transformers import PreTrainedModel
+from transformers import PreTrainedConfig, PreTrainedModel
 
+from tunery.core.errors import SettingError
 from tunery.core.metric import Metric, ratio
 from tunery.core.types import Example, Ids
 from tunery.data.chat import Chat
@@ -20,6 +21,7 @@ from tunery.data.tokenizer import with_plain_template
 from tunery.loop.objective import Loss
 from tunery.methods.base import Method
 from tunery.models.batch import Batch
+from tunery.models.encoder import is_encoder
 from tunery.models.network import CausalNetwork, Network
 from tunery.models.predictions import label_logprobs
 from tunery.settings.data import Source
@@ -37,8 +39,21 @@ class Sft(Method):
     network: type[Network] = CausalNetwork
     objective = CrossEntropy()
 
+    @classmethod
+    def variant(cls, config: PreTrainedConfig) -> type[Method]:
+        if is_encoder(config):
+            raise SettingError(
+                f"method: {config.model_type} is an encoder, which cannot write answers. "
+                "Train it with --method classify or mlm, or choose a model that generates."
+            )
+        if config.is_encoder_decoder and cls is Sft:
+            from tunery.methods.seq2seq import Seq2Seq  # it builds on this module
+
+            return Seq2Seq
+        return cls
+
     def prepare(self, source: Source, opened: Any, evaluation: bool) -> Store:
-        encoder = SupervisedEncoder(self.tokenizer, self.recipe, source, keep_columns=evaluation)
+        encoder = SupervisedEncoder(self.tokenizer, self.recipe, source, self.keeps_columns(evaluation))
         return prepare(opened, encoder, bad_rows=self.recipe.bad_rows)
 
     def adopt(self, train: Mapping[str, Store]) -> None:

@@ -1,4 +1,4 @@
-"""Encoders without padding: the body runs on the packed row, and the model's own head on what it needs of it."""
+"""Encoders without padding: the body runs on the packed row, and the model's own head on a part of it."""
 
 from collections.abc import Callable
 from typing import Any
@@ -20,7 +20,7 @@ def is_encoder(config: PreTrainedConfig) -> bool:
 
 
 def encode(network: Network, batch: Batch, select: Callable[[torch.Tensor], torch.Tensor]) -> torch.Tensor:
-    """The model's logits. Without padding, its pooler and head see `select(states)` of the row's [size, hidden]."""
+    """The model's logits. Without padding, its pooler and head see `select` of the row's [size, hidden]."""
     model, inputs = network.stock, {}
     if any(part.types is not None for part in batch.parts):
         types = [np.zeros_like(part.ids) if part.types is None else part.types for part in batch.parts]
@@ -48,7 +48,7 @@ class MaskedNetwork(Network):
     lora_task = "FEATURE_EXTRACTION"  # PEFT has no task for masked models, and this one adds nothing
 
     def predict(self, batch: Batch) -> Predictions:
-        """What the model says at each target's own position. Its head takes the states, so `hidden` is empty."""
+        """What the model says at each target's own position. `hidden` is empty, as nothing reads it."""
         places = batch.at_targets([branch.places for branch in batch.branches])
         logits = encode(self, batch, lambda states: states.index_select(0, places)[None])
         if self.path == "plain":

@@ -5,6 +5,7 @@ import math
 from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import cached_property
+from itertools import chain, islice
 from pathlib import Path
 from typing import Any
 
@@ -15,10 +16,12 @@ from tunery.core.errors import SettingError, TuneryError
 from tunery.core.imports import is_reference
 from tunery.core.types import Example
 from tunery.data.feed import DataFeed, split
-from tunery.data.readers import open_source
+from tunery.data.overlap import overlap
+from tunery.data.readers import Opened, open_source
 from tunery.data.store import Store
 from tunery.data.tokenizer import prepare_tokenizer
 from tunery.methods import Method, find_method
+from tunery.methods.choosing import choose_method
 from tunery.models.loading import ModelRef, load_config, load_tokenizer, locate, position_limit
 from tunery.run.folder import Run, is_run, read_json
 from tunery.settings.data import Source
@@ -26,6 +29,7 @@ from tunery.settings.loading import LIVE
 from tunery.settings.recipe import Recipe
 
 HELD_OUT = "holdout"
+_NOTABLE_OVERLAP = 0.01
 
 
 @dataclass
@@ -48,7 +52,9 @@ class Job:
         if fraction := self.recipe.eval.holdout:
             for name, store in self.stores["train"].items():
                 held_out = HELD_OUT if len(train) == 1 else f"{HELD_OUT}-{name}"
-                train[name], evaluation[held_out] = split(store, fraction, self.recipe.seed)
+                train[name], evaluation[held_out] = split(
+                    store, fraction, self.recipe.seed, self.method.running_text
+                )
         return {"train": train, "eval": evaluation}
 
     @cached_property
@@ -83,9 +89,8 @@ def find_model(name: str, revision: str | None = None, trust_remote_code: bool =
     return locate(name, revision, trust_remote_code, base)
 
 
-def new_job(recipe: Recipe) -> Job:
-    opened = [open_source(source) for source in recipe.sources]
-    opened_eval = {name: open_source(source, evaluation=True) for name, source in recipe.eval_sources.items()}
+def new_method(recipe: Recipe, opened: Sequence[Opened]) -> tuple[Method, ModelRef | None]:
+    """The method, which holds the resolved recipe, and the model that it starts from. No row is prepared."""
     base = None
     if isinstance(recipe.model, str):
         base = find_model(recipe.model, recipe.revision, recipe.trust_remote_code)
@@ -94,11 +99,20 @@ def new_job(recipe: Recipe) -> Job:
         raise SettingError(f"model: {recipe.model!r:.60} is not a hub id, a folder or a transformers model.")
     config = load_config(base) if base else recipe.model.config
     tokenizer = prepare_tokenizer(_find_tokenizer(recipe, base), recipe)
-    recipe = recipe.model_copy(update={"method": recipe.method or "sft"})
+    if recipe.method is None:
+        chosen, reason = choose_method(recipe, opened, config)
+        notice(f"Method: {chosen}, as {reason}. For another, give --method.")
+        recipe = recipe.model_copy(update={"method": chosen})
     kind = find_method(str(recipe.method), config)
     recipe = _resolve(recipe, kind, position_limit(config, tokenizer))
-    method = kind(recipe, tokenizer, config)
+    return kind(recipe, tokenizer, config), base
 
+
+def new_job(recipe: Recipe) -> Job:
+    opened = [open_source(source) for source in recipe.sources]
+    opened_eval = {name: open_source(source, evaluation=True) for name, source in recipe.eval_sources.items()}
+    method, base = new_method(recipe, opened)
+    recipe = method.recipe
     stores: dict[str, dict[str, Store]] = {"train": {}, "eval": {}}
     for source, rows in zip(recipe.sources, opened, strict=True):
         name = rows.name if rows.name not in stores["train"] else f"{rows.name}-{len(stores['train']) + 1}"
@@ -108,7 +122,10 @@ def new_job(recipe: Recipe) -> Job:
     for name, source in recipe.eval_sources.items():
         stores["eval"][name] = method.prepare(source, opened_eval[name], evaluation=True)
         notice(f"To evaluate on, {stores['eval'][name].account.summary()}")
-    return Job(method, base, stores)
+    job = Job(method, base, stores)
+    if method.running_text:
+        _warn_of_overlap(job)
+    return job
 
 
 def reopen_job(run: Run, recipe: Recipe) -> Job:
@@ -142,6 +159,17 @@ def warn_of_changed_data(job: Job) -> None:
             warn(
                 f"{source.path} has changed since the run began. The run goes on with its own copy of the "
                 "old data; to train on the new, start a new run with this one as --model."
+            )
+
+
+def _warn_of_overlap(job: Job) -> None:
+    for name, held_out in job.sets["eval"].items():
+        # A store reads fastest in order, and what is held out of it is its end.
+        trained = (islice(store, len(job.sets["train"][key])) for key, store in job.stores["train"].items())
+        if (share := overlap(chain.from_iterable(trained), held_out)) >= _NOTABLE_OVERLAP:
+            warn(
+                f"{share:.0%} of the evaluation text '{name}' is in the training data too, so its loss will "
+                "look better than it is. Remove the repeats, or give other text with --eval.data."
             )
 
 

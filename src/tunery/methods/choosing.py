@@ -1,0 +1,59 @@
+"""Which method a recipe means when it names none."""
+
+from collections.abc import Sequence
+from itertools import islice
+
+from transformers import PreTrainedConfig
+
+from tunery.core.imports import load_function
+from tunery.data import labelled, shapes
+from tunery.data.columns import Columns
+from tunery.data.messages import fold
+from tunery.data.readers import Opened
+from tunery.data.whole_rows import formatted
+from tunery.models.classifier import has_head
+from tunery.models.encoder import is_encoder
+from tunery.settings.recipe import MethodName, Recipe
+
+_SAMPLE_ROWS = 200
+
+
+def choose_method(
+    recipe: Recipe, opened: Sequence[Opened], config: PreTrainedConfig
+) -> tuple[MethodName, str]:
+    """The method, and the reason for it. The first source that has columns decides."""
+    if getattr(recipe, "rewards", None):
+        return "grpo", "the recipe has rewards"
+    table = next((rows for rows in opened if not rows.running_text), None)
+    if table is None:
+        if is_encoder(config):
+            return "mlm", "the data is running text and the model is a masked one"
+        return "text", "the data is running text"
+    source = table.source
+    function = load_function(source.format, "format") if source.format else None
+    rows = formatted(function, islice(table.rows(), _SAMPLE_ROWS))
+    names = list(dict.fromkeys(name for row in rows for name in row))
+    given = {fold(role) for role in source.columns or {}}
+    columns = {fold(name) for name in names}
+
+    if given & {"label", "text_pair"}:
+        return "classify", "`columns` names a classifier's columns"
+    if given & {"chosen", "rejected"} or ("completion" not in given and {"chosen", "rejected"} <= columns):
+        return "dpo", "the rows have a chosen and a rejected answer"
+    if is_encoder(config) and len(names) <= 1:
+        return "mlm", "the rows are bare texts and the model is a masked one"
+    if is_encoder(config) or has_head(config):
+        return (
+            "classify",
+            f"the data is a table and the model is {'a classifier' if has_head(config) else 'an encoder'}",
+        )
+    # Instruction data often has a category too, which is not what it is for.
+    roles = Columns(shapes.ROLES, None).match(names).keys()
+    answered = {"messages", "input_ids", "instances"} & roles or {"prompt", "completion"} <= roles
+    if not given and not answered:
+        if label := next((name for name in names if fold(name) in labelled.LABEL_COLUMNS), None):
+            return "classify", f"the rows have the label column '{label}'"
+        headerless = len(names) > 1 and all(map(str.isdigit, columns))
+        if headerless and (label := labelled.guess_label(rows, names)):
+            return "classify", f"column {label} looks like a label"
+    return "sft", "the rows have no labels or preferences to learn"
