@@ -38,12 +38,10 @@ class Probe:
         if generates and tokenizer.chat_template and recipe.method != "text":
             chat = Chat(tokenizer, recipe.template_args, recipe.date)
             for text in self.texts:
-                question, answer = ({"role": role, "content": text} for role in ("user", "assistant"))
-                self.chats += [
-                    messages
-                    for messages in ([question], [question, answer, question])
-                    if _takes(chat, messages)
-                ]
+                for roles in (["user"], ["system", "user"], ["user", "assistant", "user"]):
+                    messages = [{"role": role, "content": text} for role in roles]
+                    if _takes(chat, messages):
+                        self.chats.append(messages)
 
     def prompts(self, tokenizer: Any, as_server: bool = False) -> list[list[int]]:
         """A server knows nothing of the recipe, and adds the tokenizer's opening tokens to every prompt."""

@@ -46,7 +46,7 @@ def describe_tokenizer(tokenizer: Any, probe: Probe) -> dict[str, Any]:
         raise _unmatched(f"it is {definition['model']['type']}, not BPE")
     expected = probe.prompts(tokenizer)
     bos = [tokenizer.bos_token_id]
-    common = _tokens(definition) | {
+    common: dict[str, Any] = _tokens(definition) | {
         "bos_token_id": tokenizer.bos_token_id,
         "eos_token_id": tokenizer.eos_token_id,
         "unknown_token_id": tokenizer.unk_token_id,
