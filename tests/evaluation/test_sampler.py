@@ -159,3 +159,15 @@ def test_running_out_of_memory_halves_the_wave(tiny, monkeypatch):
     fits = 0
     with pytest.raises(TrainingError, match="max-new-tokens"):
         sample(network, PROMPTS, **options)
+
+
+@pytest.mark.parametrize("family", ["llama", "gpt2", "mamba", "t5"])
+def test_prepacked_layers_change_no_answer_and_follow_the_weights(tiny, family, monkeypatch):
+    monkeypatch.setattr("tunery.models.sampling_layers._FEWEST_WEIGHTS", 0)
+    network = network_of(tiny, family)
+    for _ in range(2):
+        found = sample(network, PROMPTS[:2], max_new_tokens=16, stop_ids=[2])
+        assert not any("forward" in vars(layer) for layer in network.modules())
+        assert ids_of(found) == [generated(network, prompt, [2], 16) for prompt in PROMPTS[:2]]
+        for parameter in network.parameters():
+            parameter.data.copy_(parameter.data.roll(1))

@@ -1,6 +1,7 @@
 """The one sampling loop, for evaluation, chat and rollouts. It reads nothing from a generation config."""
 
 from collections.abc import Callable, Collection, Sequence
+from contextlib import ExitStack
 from dataclasses import dataclass
 from typing import Protocol
 
@@ -14,7 +15,10 @@ from tunery.devices.brands import is_out_of_memory
 from tunery.models.batch import Indices, sort_key
 from tunery.models.network import CausalNetwork, Network
 from tunery.models.sampling_cache import TreeDecoder, fill_gaps
+from tunery.models.sampling_layers import prepacked
 from tunery.models.sampling_stock import StockDecoder
+
+_PACKING_REPAID_AT = 16
 
 Guide = tuple[Network, Callable[[torch.Tensor], torch.Tensor]]
 """A second network that reads along, and what turns its logits [rows, vocabulary] into the allowed tokens."""
@@ -64,12 +68,11 @@ def sample(
     waiting = sorted((row for row in rows if row.room > 0), key=lambda row: sort_key(row.prompt))
     # Fixed by the kind of device, not by what is free, so that a run rounds the same way every time.
     most = network.device.micro_batch_tokens // 16
-    with (
-        torch.no_grad(),
-        torch.compiler.set_stance("force_eager"),
-        network.without_dropout(),
-        (guide[0] if guide else network).without_dropout(),
-    ):
+    with torch.no_grad(), torch.compiler.set_stance("force_eager"), ExitStack() as stack:
+        for each in [network, *([guide[0]] if guide else [])]:
+            stack.enter_context(each.without_dropout())
+            if waiting and max_new_tokens >= _PACKING_REPAID_AT:
+                stack.enter_context(prepacked(each.stock))
         while waiting:
             wave = _first_wave(network, waiting[:most])
             try:
@@ -143,15 +146,14 @@ def _run_wave(
         logits = decoders[0].logits.float()
         if guide:
             logits = logits.masked_fill(~guide[1](decoders[1].logits), -torch.inf)
+        probabilities = (logits if temperature in (0, 1) else logits / temperature).softmax(-1)
         if temperature:
-            logprobs = (logits if temperature == 1 else logits / temperature).log_softmax(-1)
             draws = np.array([row.random.random(1, np.float32) for row in rows])
-            tokens = _draw(logprobs, network.device.put(torch.from_numpy(draws)))
+            tokens = _draw(probabilities, network.device.put(torch.from_numpy(draws)))
         else:
-            logprobs, tokens = logits.log_softmax(-1), logits.max(-1, keepdim=True).indices
-        for row, (token,), (logprob,) in zip(
-            rows, tokens.tolist(), logprobs.gather(1, tokens).tolist(), strict=True
-        ):
+            tokens = logits.max(-1, keepdim=True).indices
+        logprobs = probabilities.gather(1, tokens).log()
+        for row, (token,), (logprob,) in zip(rows, tokens.tolist(), logprobs.tolist(), strict=True):
             row.ids.append(token)
             row.logprobs.append(logprob)
             row.stopped = token in stop_ids
@@ -164,11 +166,11 @@ def _run_wave(
             decoder.advance(keep, tokens)
 
 
-def _draw(logprobs: torch.Tensor, draws: torch.Tensor) -> torch.Tensor:
+def _draw(probabilities: torch.Tensor, draws: torch.Tensor) -> torch.Tensor:
     """[rows, 1]: the token at which each row's cumulative probability passes its uniform draw."""
-    cumulative = logprobs.exp().cumsum_(-1)
+    cumulative = probabilities.cumsum(-1)
     tokens = torch.searchsorted(cumulative, draws * cumulative[:, -1:], right=True)
-    tokens.clamp_(max=logprobs.shape[1] - 1)
+    tokens.clamp_(max=probabilities.shape[1] - 1)
     # A parallel sum can step up by its rounding at a token that has no probability.
-    impossible = logprobs.gather(1, tokens).isinf()
-    return torch.where(impossible, logprobs.argmax(-1, keepdim=True), tokens) if impossible.any() else tokens
+    impossible = probabilities.gather(1, tokens) == 0
+    return torch.where(impossible, probabilities.argmax(-1, True), tokens) if impossible.any() else tokens

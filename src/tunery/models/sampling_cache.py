@@ -13,11 +13,12 @@ from numpy.typing import NDArray
 
 from tunery.core.types import Example, Ids, Tokens
 from tunery.models.attention import Attention, Rule, attending
-from tunery.models.batch import Batch, Indices, shared_length
+from tunery.models.batch import Batch, Indices, round_up, shared_length
 from tunery.models.blockwise import BlockwiseAttention
 from tunery.models.network import CausalNetwork
 
-_FIRST_CAPACITY = 64
+_STEP = 16
+"""Buffers grow by this many positions and are read whole: a slice would be copied, and need a new kernel."""
 
 
 def fill_gaps(alive: NDArray[np.bool_]) -> Indices:
@@ -32,15 +33,15 @@ class TreeDecoder:
 
     def __init__(self, network: CausalNetwork, prompts: Sequence[Ids], owners: Indices) -> None:
         self.network = network
-        self.lengths, self.owners = np.array([len(prompt) for prompt in prompts]), owners
-        self.longest, self.steps = int(self.lengths.max()), 0
+        self.lengths = np.array([len(prompt) for prompt in prompts])
+        self._assign(owners)
+        self.longest, self.steps = round_up(int(self.lengths.max()), _STEP), 0
         # Keys and values, [prompts or rows, key heads, positions, dim], for each call that a pass makes.
         self.shared: list[list[torch.Tensor]] = []
         self.own: list[list[torch.Tensor]] = []
         self._calls = 0
         hidden = [self._prefill(prompts[part], part) for part in _passes(network, prompts)]
         self.logits = network.head(torch.cat(hidden))[self._tensor(owners)]
-        self._seat_rows()
 
     def advance(self, keep: Indices, tokens: torch.Tensor) -> None:
         if len(keep) < len(self.owners):
@@ -94,9 +95,11 @@ class TreeDecoder:
     def _bind_step(self, depths: torch.Tensor, rule: Rule) -> Attention:
         lengths = depths - (self.steps - 1)
         in_prompt = torch.arange(self.longest, device=depths.device).expand(len(depths), -1)
-        in_answer = lengths + torch.arange(self.steps, device=depths.device)
-        allowed = torch.cat([rule(depths, in_prompt) & (in_prompt < lengths), rule(depths, in_answer)], 1)
-        return partial(self._attend_step, torch.where(allowed, 0.0, -torch.inf)[:, None, None])
+        in_answer = lengths + torch.arange(round_up(self.steps, _STEP), device=depths.device)
+        written = torch.cat([in_prompt < lengths, in_answer <= depths], 1)
+        allowed = written & rule(depths, torch.cat([in_prompt, in_answer], 1))
+        bias = torch.where(allowed, 0.0, -torch.inf).to(self.network.device.dtype)
+        return partial(self._attend_step, bias[:, None])
 
     def _attend_step(
         self,
@@ -112,41 +115,49 @@ class TreeDecoder:
         shared_keys, shared_values = self.shared[self._calls]
         own_keys, own_values = self._append(self.own[self._calls], key, value)
         self._calls += 1
-        # Heads that share keys become more rows of one matmul: [rows, key heads, group, dim].
-        query = (query * scale).reshape(len(query), key.shape[1], -1, query.shape[-1])
-        scores = torch.cat([self._times_prompt(query, shared_keys.mT), query @ own_keys.mT], -1)
+        # Heads that share keys become more rows of one matmul: [rows × key heads, group, dim].
+        rows, heads = key.shape[:2]
+        query = (query * scale).reshape(rows * heads, -1, query.shape[-1])
+        own_scores = torch.bmm(query, own_keys.flatten(0, 1).mT)
+        scores = torch.cat([self._times_prompt(query, shared_keys.mT), own_scores], -1)
         if softcap:
-            scores = scores.div_(softcap).tanh_().mul_(softcap)
-        weights = (scores + bias).softmax(-1).to(value.dtype)
-        mixed = self._times_prompt(weights[..., : self.longest], shared_values)
-        return mixed.add_(weights[..., self.longest :] @ own_values).flatten(1, 2)[:, None]
+            scores.div_(softcap).tanh_().mul_(softcap)
+        scores.view(rows, -1, scores.shape[-1]).add_(bias)
+        on_prompt, on_own = scores.softmax(-1).split([self.longest, own_keys.shape[2]], -1)
+        mixed = self._times_prompt(on_prompt, shared_values).add_(torch.bmm(on_own, own_values.flatten(0, 1)))
+        return mixed.view(rows, 1, -1, mixed.shape[-1])
 
     def _append(self, buffers: list[torch.Tensor], *states: torch.Tensor) -> list[torch.Tensor]:
         """Write this step's key and value, and return all that the rows have so far."""
         for index, (buffer, new) in enumerate(zip(buffers, states, strict=True)):
-            if buffer.shape[2] < self.steps:  # most answers end long before the limit
-                buffers[index] = _empty(new, len(new), max(_FIRST_CAPACITY, 2 * buffer.shape[2]))
-                buffers[index][:, :, : buffer.shape[2]] = buffer
+            if buffer.shape[2] < self.steps:
+                buffers[index] = torch.nn.functional.pad(buffer, (0, 0, 0, _STEP))
             buffers[index][:, :, self.steps - 1 : self.steps] = new
-        return [buffer[:, :, : self.steps] for buffer in buffers]
+        return buffers
 
     def _times_prompt(self, rows: torch.Tensor, prompts: torch.Tensor) -> torch.Tensor:
         """Each row's [key heads, group, n] times its prompt's [key heads, n, m], which is read once."""
-        if self._seats is None:
-            return rows @ prompts
-        table, owners, seats = self._seats
-        seated = rows[table].transpose(1, 2).flatten(2, 3)
-        return (seated @ prompts).unflatten(2, (table.shape[1], -1))[owners, :, seats]
+        heads, prompts = prompts.shape[1], prompts.flatten(0, 1)
+        if self._one_each:
+            return torch.bmm(rows, prompts)
+        if heads not in self._seating:
+            self._seating[heads] = self._seat_rows(heads)
+        table, seats = self._seating[heads]
+        product = torch.bmm(rows.index_select(0, table).view(len(prompts), -1, rows.shape[-1]), prompts)
+        return product.view(len(table), -1, product.shape[-1]).index_select(0, seats)
 
-    def _seat_rows(self) -> None:
-        """A table [prompts, seats] of rows, and each row's place in it. Empty seats hold row 0."""
-        self._seats: tuple[torch.Tensor, ...] | None = None
-        rows = np.arange(len(self.owners))
-        if not np.array_equal(self.owners, rows):
-            seats = np.tril(self.owners[:, None] == self.owners, -1).sum(1)
-            table = np.zeros((len(self.lengths), seats.max() + 1), np.int64)
-            table[self.owners, seats] = rows
-            self._seats = tuple(map(self._tensor, (table, self.owners, seats)))
+    def _seat_rows(self, heads: int) -> tuple[torch.Tensor, torch.Tensor]:
+        """The row and head in each seat of [prompts, key heads, seats], and the seat of each row and head."""
+        ranks = np.tril(self.owners[:, None] == self.owners, -1).sum(1)
+        width = ranks.max() + 1
+        seats = ((self.owners[:, None] * heads + np.arange(heads)) * width + ranks[:, None]).ravel()
+        table = np.zeros(len(self.lengths) * heads * width, np.int64)  # no row reads an empty seat's result
+        table[seats] = np.arange(len(seats))
+        return self._tensor(table), self._tensor(seats)
+
+    def _assign(self, owners: Indices) -> None:
+        self.owners, self._one_each = owners, np.array_equal(owners, np.arange(len(owners)))
+        self._seating: dict[int, tuple[torch.Tensor, torch.Tensor]] = {}
 
     def _drop_rows(self, keep: Indices) -> None:
         owners = self.owners[keep]
@@ -155,8 +166,8 @@ class TreeDecoder:
         self._compact(self.shared, prompts)
         places = np.empty_like(self.lengths)
         places[prompts] = np.arange(len(prompts))
-        self.lengths, self.owners = self.lengths[prompts], places[owners]
-        self._seat_rows()
+        self.lengths = self.lengths[prompts]
+        self._assign(places[owners])
 
     def _compact(self, cache: list[list[torch.Tensor]], keep: Indices) -> None:
         moved = np.flatnonzero(keep != np.arange(len(keep)))
