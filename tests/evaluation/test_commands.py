@@ -189,3 +189,28 @@ def test_a_model_without_a_template_continues_each_bare_line(tiny, tmp_path, ask
     assert main(["chat", str(folder), "--max-new-tokens", "2", *FLAGS]) == 0
     tokenizer = transformers.AutoTokenizer.from_pretrained(folder)
     assert [tokenizer.decode(prompt) for prompt in asked] == ["red cat", "blue dog"]
+
+
+def test_a_classifier_is_scored_as_a_run_and_as_a_model_but_cannot_chat(tiny, tmp_path, capsys):
+    rows = [{"text": row["ask"], "label": "ab"[index % 2]} for index, row in enumerate(ROWS)]
+    run = train(tiny(), tmp_path, method="classify", data=rows, columns=None, eval={"data": rows[:5]})
+    assert_as_in_training(tunery.evaluate(run, untrained=True, **EXACT), run, [0, 4])
+    model = shutil.copytree(run.model, tmp_path / "elsewhere" / "model")
+    (found,) = tunery.evaluate(model, data={"eval": rows[:5]}, to=tmp_path / "found.jsonl", **EXACT)
+    assert_as_in_training([found | {"step": 4}], run, [4])
+    assert {line["prediction"] for line in read_jsonl(tmp_path / "found.jsonl")} <= {"a", "b"}
+    assert main(["chat", str(model), "--prompt", "red"]) == 2
+    assert "cannot chat" in capsys.readouterr().err
+
+
+def test_the_e2e_example_scores_sixty_inputs_against_all_their_references(
+    tiny, shared, tmp_path, monkeypatch
+):
+    pytest.importorskip("sacrebleu")
+    monkeypatch.chdir(Path(__file__).resolve().parents[2])
+    small = {"data.limit": 8, "steps": 1, "max_new_tokens": 2, "max_length": 512, "eval.metrics": "bleu"}
+    model = tiny(max_position_embeddings=512)
+    run = tunery.train("examples/e2e.yaml", model=model, out=tmp_path / "run", **small, **EXACT)
+    assert "test/bleu" in tunery.evaluate(run)[0]["metrics"]
+    predictions = read_jsonl(run.path / "predictions" / "step-1-test.jsonl")
+    assert (len(predictions), sum("metrics" in line for line in predictions)) == (421, 60)

@@ -167,7 +167,9 @@ def test_prepacked_layers_change_no_answer_and_follow_the_weights(tiny, family, 
     network = network_of(tiny, family)
     for _ in range(2):
         found = sample(network, PROMPTS[:2], max_new_tokens=16, stop_ids=[2])
-        assert not any("forward" in vars(layer) for layer in network.modules())
+        assert not any(
+            "forward" in vars(layer) for layer in network.modules() if type(layer) is torch.nn.Linear
+        )
         assert ids_of(found) == [generated(network, prompt, [2], 16) for prompt in PROMPTS[:2]]
         for parameter in network.parameters():
             parameter.data.copy_(parameter.data.roll(1))

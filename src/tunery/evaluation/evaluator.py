@@ -110,11 +110,12 @@ class Evaluator:
     def _chunks(
         self, executor: Executor, examples: Sequence[Example], generates: bool
     ) -> Iterator[list[list[int]]]:
-        """Enough inputs at a time to fill the device. An input is the indices of its examples."""
+        """Enough inputs at a time to fill the devices. An input is the indices of its examples."""
         inputs = (
             inputs_of(self.method, examples) if generates else ([index] for index in range(len(examples)))
         )
-        while chunk := list(islice(inputs, executor.network.device.micro_batch_tokens // 16)):
+        size = executor.team.size * executor.network.device.micro_batch_tokens // 16
+        while chunk := list(islice(inputs, size)):
             yield chunk
 
     def _records(

@@ -18,6 +18,8 @@ from tunery.models.seq2seq import decoder_start
 class StockDecoder:
     """`prompts` are distinct, and each is read once; `owners[row]` is the row's prompt."""
 
+    logits: torch.Tensor
+
     def __init__(self, network: Network, prompts: Sequence[Ids], owners: Indices) -> None:
         self.network = network
         self.model: Any = network.stock
@@ -32,8 +34,7 @@ class StockDecoder:
             ids[0, row, where], ids[1, row, where] = prompt, 1
         self.ids, self.mask = network.device.put(torch.from_numpy(ids))
         if config.is_encoder_decoder:
-            with network.taking("plain"):
-                self.encoded = self.model.get_encoder()(input_ids=self.ids, attention_mask=self.mask)[0]
+            self.encoded = self.model.get_encoder()(input_ids=self.ids, attention_mask=self.mask)[0]
             self.ids = self.ids.new_full((len(prompts), 1), decoder_start(config))
         self._run()
         self._select(owners)
@@ -59,7 +60,7 @@ class StockDecoder:
         first = self.cache is None
         inputs: dict[str, Any] = {"attention_mask": self.mask, "use_cache": True}
         if self.encoded is not None:
-            inputs["encoder_outputs"] = BaseModelOutput(last_hidden_state=self.encoded)  # type: ignore[arg-type]
+            inputs["encoder_outputs"] = BaseModelOutput(last_hidden_state=self.encoded)
         elif "position_ids" in self.accepted:
             inputs["position_ids"] = (self.mask.cumsum(1) - 1).clamp(min=0)
         if "logits_to_keep" in self.accepted:
@@ -71,8 +72,7 @@ class StockDecoder:
             is_first_iteration=first,
             **inputs,
         )
-        with self.network.taking("plain"):
-            output = self.model(**inputs)
+        output = self.model(**inputs)
         self.logits = output.logits[:, -1]
         # A model that keeps its state in some other form reads all its tokens again at each step.
         self.cache = next((value for value in output.values() if isinstance(value, Cache)), None)

@@ -161,7 +161,8 @@ def _sources(data: Any, recipe: Recipe) -> list[Source]:
 
 
 def _use(job: Job, sources: list[Source]) -> None:
-    job.sets["eval"] = sets = {}
+    sets = job.sets["eval"]
+    sets.clear()
     for source in sources:
         opened = open_source(source, evaluation=True)
         store = job.method.prepare(source, opened, evaluation=True)
