@@ -38,14 +38,17 @@ def write_state(state: Mapping[str, Any], folder: Path) -> None:
     save_file(tensors, folder / "tensors.safetensors")
 
 
-def read_state(checkpoint: Path) -> dict[str, Any]:
+def read_state(checkpoint: Path, mapped: bool = False) -> dict[str, Any]:
+    """With `mapped`, tensors take no memory, and the caller copies what it keeps of them."""
     folder = checkpoint / STATE
     try:
         with safe_open(folder / "tensors.safetensors", "pt") as file:
 
             def restore(entry: dict[str, Any]) -> Any:
-                # A copy, as the tensor would otherwise map a file that rotation deletes.
-                return file.get_tensor(entry[_TENSOR]).clone() if _TENSOR in entry else entry
+                if _TENSOR not in entry:
+                    return entry
+                tensor = file.get_tensor(entry[_TENSOR])
+                return tensor if mapped else tensor.clone()  # rotation will delete the file that it maps
 
             return json.loads((folder / "state.json").read_text(encoding="utf-8"), object_hook=restore)
     except (OSError, ValueError, SafetensorError) as error:

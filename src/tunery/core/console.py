@@ -24,6 +24,11 @@ def warn(message: str) -> None:
     console.print(printable(f"Warning: {message}"), style="yellow")
 
 
+def silence(quiet: bool) -> None:
+    """Of several processes, only the first speaks."""
+    console.quiet = output.quiet = quiet
+
+
 def size(count: float) -> str:
     """A number of bytes, in the decimal units that `memory` takes."""
     return f"{count / 1e9:.1f} GB" if count >= 1e9 else f"{count / 1e6:.0f} MB"

@@ -1,15 +1,20 @@
 """All that is specific to a brand of hardware."""
 
 import gc
+import os
 import platform
 import shutil
+import sys
+from importlib import import_module
 from importlib.util import find_spec
+from typing import Any
 
 import torch
 
 from tunery.core.console import warn
 from tunery.core.errors import SettingError
 from tunery.devices import host
+from tunery.devices.team import Team
 
 DTYPES = {"fp32": torch.float32, "bf16": torch.bfloat16, "fp16": torch.float16}
 
@@ -25,8 +30,18 @@ class Device:
     compile_repaid_at = float("inf")
     """The FLOPs in a run from which torch.compile saves more time than it takes."""
 
-    def __init__(self, precision: str = "auto", index: int = 0) -> None:
-        self.torch = self._claim(index)
+    fixed_shapes = False
+    """Whether each new shape of a tensor costs a compilation."""
+    backend: str | None = None
+    """What torch.distributed moves this device's tensors with, if several can train together."""
+    interface_variables: tuple[str, ...] = ("GLOO_SOCKET_IFNAME",)
+    """The environment variables that choose that backend's network interface."""
+    remedy = "Install a build of torch for it, and its driver."
+    """What to do when the device is there and torch does not see it."""
+
+    def __init__(self, precision: str = "auto", team: Team | None = None) -> None:
+        self.team = team or Team()
+        self.torch = self._claim(self.team.device_index)
         native = self.native_precisions()
         self.precision = native[0] if precision == "auto" else precision
         if self.precision not in native:
@@ -43,7 +58,26 @@ class Device:
     def present(cls) -> bool:
         return torch.get_device_module(cls.kind).is_available()
 
+    @classmethod
+    def preferred(cls) -> bool:
+        """Whether to take it without being asked."""
+        return cls.present()
+
+    @classmethod
+    def count(cls) -> int:
+        """How many processes can each have one."""
+        return torch.get_device_module(cls.kind).device_count()
+
+    @classmethod
+    def abort_collectives(cls) -> None:
+        """Free a thread that waits for a process which has died. Most backends notice by themselves."""
+
     def _claim(self, index: int) -> torch.device:
+        if index >= self.count():
+            raise SettingError(
+                f"This is process {index + 1} on its machine, which shows {self.count()} {self.kind} devices. "
+                "Start one process for each."
+            )
         torch.get_device_module(self.kind).set_device(index)
         return torch.device(self.kind, index)
 
@@ -72,6 +106,9 @@ class Device:
         """Copy from the host without waiting for the device's queue."""
         return tensor.to(self.torch)
 
+    def flush(self) -> None:
+        """Start what has been asked for so far, on a device that only records it until then."""
+
 
 class Cuda(Device):
     """NVIDIA, and AMD under ROCm."""
@@ -80,6 +117,14 @@ class Cuda(Device):
     flex_attention = True
     fused_optimizer = True
     compile_repaid_at = 1e17
+    backend = "cpu:gloo,cuda:nccl"
+    interface_variables = ("GLOO_SOCKET_IFNAME", "NCCL_SOCKET_IFNAME")
+    remedy = "Install a CUDA or ROCm build of torch, and check the driver and CUDA_VISIBLE_DEVICES."
+
+    @classmethod
+    def abort_collectives(cls) -> None:
+        if torch.distributed.is_initialized():
+            torch.distributed.distributed_c10d._abort_process_group()
 
     def put(self, tensor: torch.Tensor) -> torch.Tensor:
         return tensor.pin_memory().to(self.torch, non_blocking=True)
@@ -87,11 +132,13 @@ class Cuda(Device):
 
 class Xpu(Device):
     kind = "xpu"
+    backend = "cpu:gloo,xpu:xccl"
 
 
 class Mps(Device):
     kind = "mps"
     micro_batch_tokens = 4096
+    remedy = "It needs a Mac with Apple silicon, and a Python built for arm64."
 
     def _claim(self, index: int) -> torch.device:
         return torch.device("mps")
@@ -109,11 +156,75 @@ class Mps(Device):
         return min(torch.mps.recommended_max_memory() - self.used_memory(), host.free_memory())
 
 
+class Xla(Device):
+    """A TPU, or whatever else PJRT_DEVICE names."""
+
+    kind = "xla"
+    micro_batch_tokens = 4096
+    fixed_shapes = True
+    remedy = "Install the torch-xla of the same version as torch, and set PJRT_DEVICE."
+
+    @classmethod
+    def present(cls) -> bool:
+        return find_spec("torch_xla") is not None
+
+    @classmethod
+    def preferred(cls) -> bool:
+        named = os.environ.get("PJRT_DEVICE")
+        return cls.present() and (named == "TPU" if named else find_spec("libtpu") is not None)
+
+    @classmethod
+    def count(cls) -> int:
+        return 1
+
+    @property
+    def _xla(self) -> Any:
+        return import_module("torch_xla")
+
+    def _claim(self, index: int) -> torch.device:
+        try:
+            return self._xla.device()
+        except (ImportError, RuntimeError) as error:
+            raise SettingError(f"device: torch-xla does not start ({error}). {self.remedy}") from error
+
+    def name(self) -> str:
+        return f"XLA ({self._xla.runtime.device_type()})"
+
+    def native_precisions(self) -> list[str]:
+        return ["fp32"] if self._on_host() else ["bf16", "fp32"]
+
+    def can_compile(self) -> bool:
+        return False
+
+    def used_memory(self) -> int:
+        return host.used_memory() if self._on_host() else self._memory()["bytes_used"]
+
+    def free_memory(self) -> int:
+        return host.free_memory() if self._on_host() else self._memory()["bytes_limit"] - self.used_memory()
+
+    def release_memory(self) -> None:
+        gc.collect()
+
+    def flush(self) -> None:
+        self._xla.sync()
+
+    def _on_host(self) -> bool:
+        return self._xla.runtime.device_type() == "CPU"
+
+    def _memory(self) -> dict[str, int]:
+        return self._xla.core.xla_model.get_memory_info(self.torch)
+
+
 class Cpu(Device):
     kind = "cpu"
     micro_batch_tokens = 1024
     fused_optimizer = True
     compile_repaid_at = 2e14
+    backend = "gloo"
+
+    @classmethod
+    def count(cls) -> int:
+        return sys.maxsize  # they share the cores
 
     def _claim(self, index: int) -> torch.device:
         host.keep_freed_pages()
@@ -134,29 +245,36 @@ class Cpu(Device):
         return host.used_memory()
 
     def free_memory(self) -> int:
-        return host.free_memory()
+        return host.free_memory() // self.team.neighbours
 
     def release_memory(self) -> None:
         gc.collect()
         host.release_freed_pages()
 
 
-BRANDS: dict[str, type[Device]] = {brand.kind: brand for brand in (Cuda, Xpu, Mps, Cpu)}
+BRANDS: dict[str, type[Device]] = {brand.kind: brand for brand in (Cuda, Xpu, Mps, Xla, Cpu)}
 
 
-def open_device(kind: str = "auto", precision: str = "auto", index: int = 0) -> Device:
+def find_brand(kind: str) -> type[Device]:
     if kind == "auto":
-        kind = next(name for name, brand in BRANDS.items() if brand.present())
-    elif not BRANDS[kind].present():
+        return next(brand for brand in BRANDS.values() if brand.preferred())
+    if kind not in BRANDS:
+        raise SettingError(f"device: '{kind}' should be auto or one of {', '.join(BRANDS)}.")
+    if not BRANDS[kind].present():
         raise SettingError(
             f"device: there is no {kind} device here, or torch {torch.__version__} was built without it. "
-            "Use --device cpu, or leave the setting out."
+            f"{BRANDS[kind].remedy} Or use --device cpu, or leave the setting out."
         )
-    return BRANDS[kind](precision, index)
+    return BRANDS[kind]
+
+
+def open_device(kind: str = "auto", precision: str = "auto", team: Team | None = None) -> Device:
+    return find_brand(kind)(precision, team)
 
 
 def is_out_of_memory(error: BaseException) -> bool:
     text = str(error).lower()
     return isinstance(error, torch.OutOfMemoryError | MemoryError) or (
-        isinstance(error, RuntimeError) and ("out of memory" in text or "can't allocate memory" in text)
+        isinstance(error, RuntimeError)
+        and any(sign in text for sign in ("out of memory", "can't allocate memory", "resource_exhausted"))
     )

@@ -1,6 +1,6 @@
 """Runs an objective over a step's examples: count first, then micro-batches, then divide once."""
 
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import replace
 from typing import TypeVar
 
@@ -10,7 +10,7 @@ from tunery.core.console import warn
 from tunery.core.errors import TrainingError
 from tunery.core.types import Example
 from tunery.devices.brands import is_out_of_memory
-from tunery.loop.objective import Mean, Objective
+from tunery.loop.objective import Loss, Mean, Objective
 from tunery.loop.plan import Plan
 from tunery.loop.splitting import micro_batches
 from tunery.models.batch import Batch
@@ -26,6 +26,7 @@ class Executor:
         self.network = network
         self.weights = weights
         self.plan = plan
+        self.team = network.device.team
         self._largest = 0
 
     def batches(self, examples: Sequence[Example]) -> Iterator[tuple[list[int], Batch]]:
@@ -40,14 +41,16 @@ class Executor:
         self, objective: Objective, examples: Sequence[Example], scale: float = 1.0
     ) -> dict[str, Mean]:
         """Leave `scale` times the gradient of the step's mean loss in the weights, and return the metrics."""
-        count = sum(objective.count(example) for example in examples)
+        return self.accumulate(objective, examples, scale / sum(map(objective.count, examples)))
+
+    def accumulate(self, objective: Objective, examples: Sequence[Example], factor: float) -> dict[str, Mean]:
+        """Leave `factor` times the gradient of these examples' summed loss in the weights."""
 
         def attempt() -> dict[str, Mean]:
             self.weights.zero_gradient()
             metrics: dict[str, Mean] = {}
             for _, batch in self.batches(examples):
-                loss = self.network(objective, batch)
-                (loss.sums.sum() * (scale / count)).backward()
+                loss = self.backward_pass(objective, batch, factor)
                 found = [(name, Mean(_detach(m.total), _detach(m.count))) for name, m in loss.metrics.items()]
                 for example, total in zip(batch.examples, loss.sums.detach(), strict=True):
                     share = Mean(total, objective.count(example))
@@ -55,11 +58,19 @@ class Executor:
                         ("loss", share),
                         *([(f"loss/{example.source}", share)] if example.source else []),
                     ]
-                for name, mean in found:
-                    metrics[name] = metrics[name] + mean if name in metrics else mean
+                add_metrics(metrics, found)
             return metrics
 
         return self.fitting(attempt)
+
+    def backward_pass(self, objective: Objective, batch: Batch, factor: float) -> Loss:
+        def run(network: Network, batch: Batch) -> tuple[torch.Tensor, Loss]:
+            loss = objective(network, batch)
+            return loss.sums.sum() * factor, loss  # a bare tensor, where FSDP looks for the output
+
+        total, loss = self.network(run, batch)
+        total.backward()
+        return loss
 
     @torch.no_grad()
     def map(self, function: Callable[..., Sequence[T]], examples: Sequence[Example]) -> list[T]:
@@ -104,6 +115,11 @@ class Executor:
                 "Try a shorter --max-length, --lora.rank 16, or --quantize 4bit with it."
             )
         warn(f"Out of memory. Trying again with {self.plan.describe()}.")
+
+
+def add_metrics(metrics: dict[str, Mean], more: Iterable[tuple[str, Mean]]) -> None:
+    for name, mean in more:
+        metrics[name] = metrics[name] + mean if name in metrics else mean
 
 
 def _detach(value: torch.Tensor | float) -> torch.Tensor | float:

@@ -129,11 +129,13 @@ def make_plan(
         scratch = (min(KEPT_LOGITS, step_tokens * vocabulary) + 3 * heads * blockwise.BLOCK * depth) * width
     weights.zero_gradient()  # so that the gradient is among what is in use
     device.release_memory()
-    fixed = device.used_memory() + _LIBRARIES + scratch + weights.count * _STATE_BYTES[recipe.optimizer]
+    fixed = device.used_memory() + _LIBRARIES + scratch + weights.held * _STATE_BYTES[recipe.optimizer]
+    fixed += weights.gathered_bytes
     room = ceiling(recipe, device) - fixed
     plan = Plan(0, len(network.blocks), room, fixed, layer_bytes, hidden * width, other_bytes, tokens)
 
     least, parameters = plan.activations(tokens, plan.layers), network.stock.num_parameters()
+    parameters //= device.team.size if weights.gathered_bytes else 1
     refuse_if_too_big(parameters, recipe, device, fixed - weight_bytes(parameters, recipe, device), least)
     branches = grow_tree([part.ids for example in sample for part in example.parts], network.sharing)
     prefix = max(branch.shared for branch in branches)
@@ -156,5 +158,6 @@ def _saved_per_token(network: Network) -> float:
     with torch.autograd.graph.saved_tensors_hooks(note, lambda nothing: nothing):  # type: ignore[arg-type,return-value]
         network(type(network).probe, batch)
     for parameter in network.parameters():
-        saved.pop(parameter.untyped_storage().data_ptr(), None)
+        if not hasattr(parameter, "to_local"):  # a shard has no storage of its own, and is never saved
+            saved.pop(parameter.untyped_storage().data_ptr(), None)
     return sum(storage.nbytes() for storage in saved.values()) / _PROBE_TOKENS

@@ -37,7 +37,7 @@ def learning_rate(recipe: Recipe, step: int, steps: int) -> float:
 class AdamW:
     def __init__(self, executor: Executor, objective: Objective, recipe: Recipe, steps: int) -> None:
         self.executor, self.objective, self.recipe, self.steps = executor, objective, recipe, steps
-        device, masters = executor.network.device, executor.weights.masters.values()
+        device, masters = executor.network.device, executor.weights.pieces.values()
         groups = [
             {"params": [m for m in masters if m.ndim > 1], "weight_decay": recipe.weight_decay},
             {"params": [m for m in masters if m.ndim <= 1], "weight_decay": 0.0},
@@ -94,18 +94,29 @@ class AdamW:
         return TrainingError(f"At step {step} the {what}, so that update was not made. Try {remedy}.")
 
     def state_dict(self) -> dict[str, Any]:
-        masters = self.executor.weights.masters
-        moments = {name: self.optimizer.state[m] for name, m in masters.items() if m in self.optimizer.state}
+        """Whole tensors by name, so that any number of processes can go on from it."""
+        weights = self.executor.weights
+        moments = {
+            name: {
+                key: weights.whole(name, value) if torch.is_tensor(value) and value.ndim else value
+                for key, value in self.optimizer.state[piece].items()
+            }
+            for name, piece in weights.pieces.items()
+            if piece in self.optimizer.state
+        }
         return {"moments": moments, "scale": self.scale}
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
+        weights = self.executor.weights
+
+        def placed(name: str, value: Any) -> Any:
+            if not torch.is_tensor(value):
+                return value
+            if value.ndim:
+                return weights.piece(name, value)
+            return value.to(weights.device.torch if self.fused else "cpu", copy=True)
+
         for name, moments in state["moments"].items():
-            master = self.executor.weights.masters[name]
-            self.optimizer.state[master] = {
-                key: value.to(master.device)
-                if torch.is_tensor(value) and (value.ndim or self.fused)
-                else value
-                for key, value in moments.items()
-            }
+            self.optimizer.state[weights.pieces[name]] = {k: placed(name, v) for k, v in moments.items()}
         if self.scaled and state["scale"] > 1:
             self.scale = state["scale"]

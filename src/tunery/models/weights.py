@@ -1,10 +1,11 @@
 """The trained weights: float32 masters and summed gradients, whatever the model computes in."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from functools import partial
 
 import torch
+import torch.distributed as dist
 from torch import nn
 
 from tunery.devices.brands import Device
@@ -19,7 +20,11 @@ class Weights:
     a sparse gradient may be given, only for a parameter that has it.
     """
 
+    gathered_bytes = 0.0
+    """What a pass takes beyond its activations, for weights that other processes hold."""
+
     def __init__(self, module: nn.Module, device: Device, keep_float32: frozenset[str] = frozenset()) -> None:
+        self.module, self.device = module, device
         self.parameters = {name: p for name, p in module.named_parameters() if p.requires_grad}
         self.masters: dict[str, torch.Tensor] = {}
         self._hooks = []
@@ -36,21 +41,39 @@ class Weights:
         module.to(device.torch)
         for name, master in self.masters.items():
             self.parameters[name].master = master  # type: ignore[attr-defined]
+        self.pieces = self.masters
+        """What this process holds of each master, and its optimizer updates: here, all of it."""
+        self._start_gradient()
+
+    def _start_gradient(self) -> None:
         self.count = sum(master.numel() for master in self.masters.values())
-        self.gradient = torch.empty(0, _ROW, device=device.torch)
+        self.held = sum(piece.numel() for piece in self.pieces.values())
+        self.gradient = torch.empty(0, _ROW, device=self.device.torch)
         """All gradients in one buffer, so that clearing, summing over processes and the norm are one call."""
 
     def zero_gradient(self) -> None:
         if not len(self.gradient):
-            self.gradient = self.gradient.new_empty(-(-self.count // _ROW), _ROW)
+            self.gradient = self.gradient.new_empty(-(-self.held // _ROW), _ROW)
         self.gradient.zero_()
-        views = self.gradient.view(-1)[: self.count].split([m.numel() for m in self.masters.values()])
-        for (name, master), view in zip(self.masters.items(), views, strict=True):
+        views = self.gradient.view(-1)[: self.held].split([piece.numel() for piece in self.pieces.values()])
+        for (name, piece), view in zip(self.pieces.items(), views, strict=True):
             self.parameters[name].grad = None
-            master.grad = view.view_as(master) if self.parameters[name].requires_grad else None
+            piece.grad = view.view_as(piece) if self.parameters[name].requires_grad else None
+
+    def sum_gradient(self) -> None:
+        """Over the processes."""
+        dist.all_reduce(self.gradient)
 
     def gradient_norm(self) -> torch.Tensor:
         return self.gradient.norm(dim=1).norm()  # in two stages: one long float32 sum loses digits
+
+    def whole(self, name: str, piece: torch.Tensor) -> torch.Tensor:
+        """For saving: from each process's part of something shaped like a master, to all of it."""
+        return piece
+
+    def piece(self, name: str, whole: torch.Tensor) -> torch.Tensor:
+        """The reverse of `whole`."""
+        return whole.to(self.device.torch)
 
     @torch.no_grad()
     def refresh(self) -> None:
@@ -60,7 +83,7 @@ class Weights:
 
     @contextmanager
     def in_float32(self) -> Iterator[None]:
-        """Inside, the model holds the masters, as it should when it is saved."""
+        """Inside, the first process's model holds the masters, as it should when it is saved."""
         working = {name: parameter.data for name, parameter in self.parameters.items()}
         try:
             for name, parameter in self.parameters.items():
@@ -78,7 +101,33 @@ class Weights:
             master.grad = None
             self.parameters[name].data = master.data
             vars(self.parameters[name]).pop("master", None)
-        self.gradient = self.gradient.new_empty(0, _ROW)
+        self.parameters, self.masters, self.pieces = {}, {}, {}
+        self._start_gradient()
+
+
+@contextmanager
+def holding(module: nn.Module, values: Mapping[nn.Parameter, torch.Tensor]) -> Iterator[None]:
+    """Inside, `module` has other tensors in place of these parameters, tied as those are."""
+    others = {old: nn.Parameter(value, old.requires_grad) for old, value in values.items()}
+    places = [
+        (layer, name, old)
+        for layer in module.modules()
+        for name, old in layer.named_parameters(recurse=False, remove_duplicate=False)
+        if old in others
+    ]
+    try:
+        for layer, name, old in places:
+            setattr(layer, name, others[old])
+        yield
+    finally:
+        for layer, name, old in places:
+            setattr(layer, name, old)
+
+
+def empty(module: nn.Module) -> None:
+    """Free a module's weights, whoever still refers to it."""
+    for layer in module.modules():
+        layer._parameters = dict.fromkeys(layer._parameters)
 
 
 def _hand_over(master: torch.Tensor, parameter: torch.Tensor) -> None:

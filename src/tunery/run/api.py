@@ -1,23 +1,31 @@
 """`tunery.train` and `tunery.resume`."""
 
+import copy
 import os
 from collections.abc import Callable
+from contextlib import ExitStack
+from functools import partial
 from pathlib import Path
 from typing import Any
+
+import torch
 
 from tunery.checkpoints.saving import save_model
 from tunery.checkpoints.state import read_state
 from tunery.core.console import notice
-from tunery.core.errors import SettingError
+from tunery.core.errors import DataError, SettingError, StorageError
 from tunery.core.imports import load_function, require
-from tunery.devices.brands import open_device
+from tunery.devices.brands import BRANDS, open_device
+from tunery.devices.team import Team
 from tunery.evaluation.best import resolve_name
 from tunery.evaluation.evaluator import Evaluator
+from tunery.loop.teamwork import ShardedExecutor
 from tunery.models.loading import locate
 from tunery.run import writing
 from tunery.run.assembly import assemble
 from tunery.run.folder import Run
 from tunery.run.job import Job, new_job, reopen_job, warn_of_changed_data
+from tunery.run.launch import carried, on_every_process
 from tunery.run.publishing import hand_back
 from tunery.run.training import Training
 from tunery.settings.loading import LIVE, as_plain, make_recipe, merge, read_yaml
@@ -27,8 +35,9 @@ from tunery.trackers import check_trackers
 CHANGEABLE = (
     *("steps", "epochs", "lr", "schedule", "warmup", "weight_decay", "clip", "max_new_tokens"),
     *("save", "eval.every", "eval.patience", "eval.metrics", "eval.samples", "eval.packing"),
-    *("callbacks", "trackers", "log_model", "trust_remote_code"),
-    *("device", "precision", "memory", "packing", "share_prefixes", "micro_batch_tokens", "compile"),
+    *("callbacks", "trackers", "log_model", "trust_remote_code", "rewards"),
+    *("device", "devices", "shard", "precision", "memory"),
+    *("packing", "share_prefixes", "micro_batch_tokens", "compile"),
 )
 """What a resume may change. The other settings decided the examples, or the shape of what was saved."""
 
@@ -39,60 +48,118 @@ def train(recipe: str | os.PathLike[str] | None = None, /, **settings: Any) -> R
     run = tunery.train(model="HuggingFaceTB/SmolLM2-135M-Instruct", data="chats.jsonl", lora={"rank": 16})
     """
     wanted = make_recipe(merge(read_yaml(Path(recipe)) if recipe else {}, settings))
-    callbacks = _check(wanted)
-    device = open_device(wanted.device, wanted.precision)
-    folder = writing.new_folder(wanted)
-    with writing.claimed(folder):
-        writing.refuse_if_taken(folder)
-        job = new_job(wanted.model_copy(update={"out": str(folder)}))
-        evaluator = _evaluator(job)
-        if job.base is None:
-            save_model(wanted.model, job.method.tokenizer, folder / "base")
-            job.base = locate(str(folder / "base"), None, wanted.trust_remote_code)
-        executor = assemble(job, device)
-        run = writing.create(folder, job, executor)
-        Training(run, job, executor, evaluator, callbacks).finish()
-    if not isinstance(wanted.model, str):
-        hand_back(wanted.model, executor.network.model, run.model)
-    return run
+    return _everywhere(train_with, wanted)
 
 
 def resume(run: str | os.PathLike[str], /, **settings: Any) -> Run:
     """Go on from a run's last checkpoint, as if it had never stopped. Keywords change its recipe."""
     run = Run(run)
-    recipe = _changed_recipe(run, settings)
-    callbacks = _check(recipe)
-    device = open_device(recipe.device, recipe.precision)
-    with writing.claimed(run.path):
-        writing.tidy(run)
-        job = reopen_job(run, recipe)
-        warn_of_changed_data(job)
+    return _everywhere(partial(resume_with, run), _changed_recipe(run, settings))
+
+
+def train_with(recipe: Recipe, team: Team) -> Run:
+    """One process's part in `train`."""
+    device = open_device(recipe.device, recipe.precision, team)
+    with ExitStack() as stack:
+
+        def claim() -> Path:
+            folder = writing.new_folder(recipe)
+            stack.enter_context(writing.claimed(folder))
+            writing.refuse_if_taken(folder)
+            return folder
+
+        folder = team.lead(claim)
+        job = _same_job(recipe.model_copy(update={"out": str(folder)}), team)
         evaluator = _evaluator(job)
-        done = max(run.checkpoints, default=0)
+        if job.base is None:
+            team.lead(lambda: save_model(recipe.model, job.method.tokenizer, folder / "base"))
+            job.base = locate(str(folder / "base"), None, recipe.trust_remote_code)
+        executor = assemble(job, device)
+        run = team.lead(lambda: writing.create(folder, job, executor))
+        Training(run, job, executor, evaluator, _callbacks(recipe, team)).finish()
+    if not isinstance(recipe.model, str) and team.leads:
+        hand_back(recipe.model, executor.network.model if team.size == 1 else recipe.model, run.model)
+    return run
+
+
+def resume_with(run: Run, recipe: Recipe, team: Team) -> Run:
+    """One process's part in `resume`."""
+    device = open_device(recipe.device, recipe.precision, team)
+    with ExitStack() as stack:
+        team.lead(lambda: stack.enter_context(writing.claimed(run.path)))
+        team.lead(lambda: writing.tidy(run))
+        job = reopen_job(run, recipe)
+        team.lead(lambda: warn_of_changed_data(job))
+        evaluator = _evaluator(job)
+        done = team.lead(lambda: max(run.checkpoints, default=0))
         if done > job.steps:
             raise SettingError(
                 f"steps: {run.path} has done {done} steps already, so it cannot end at {job.steps}."
             )
-        checkpoint = run.checkpoints.get(done)
+        checkpoint = run.checkpoint(done) if done else None
         notice(
             f"Resuming from {checkpoint}." if checkpoint else "The run has no checkpoint, so it starts again."
         )
         if done == job.steps:
             notice(f"All {done} steps are done. To train for longer, give --steps.")
-        training = Training(run, job, assemble(job, device, checkpoint), evaluator, callbacks)
+        executor = assemble(job, device, checkpoint)
+        training = Training(run, job, executor, evaluator, _callbacks(recipe, team))
         if checkpoint:
-            training.restore(read_state(checkpoint))
-        writing.write_recipe(run.path, recipe)
+            training.restore(read_state(checkpoint, mapped=isinstance(executor, ShardedExecutor)))
+        team.lead(lambda: writing.write_recipe(run.path, recipe))
         training.finish()
     return run
 
 
-def _check(recipe: Recipe) -> list[Callable[..., Any]]:
-    """Refuse what would otherwise fail after the weights have loaded, and return the callbacks."""
+def _everywhere(work: Callable[[Recipe, Team], Run], recipe: Recipe) -> Run:
+    # Refuse what would otherwise fail after the processes have started, or the weights have loaded.
     check_trackers(recipe)
     if recipe.quantize or recipe.optimizer == "adamw8bit":
         require("bitsandbytes", "bitsandbytes")
-    return [load_function(callback, "callbacks") for callback in recipe.callbacks]
+    _callbacks(recipe, Team())
+    return on_every_process(
+        partial(work, recipe), recipe.device, recipe.devices, lambda: partial(work, _for_others(recipe))
+    )
+
+
+def _for_others(recipe: Recipe) -> Recipe:
+    """What the other processes need. Callbacks stay here, and a live model's weights go by the run folder."""
+    model = recipe.model
+    if isinstance(model, torch.nn.Module):
+        hollow = {id(p): torch.nn.Parameter(p.to("meta"), p.requires_grad) for p in model.parameters()}
+        model = copy.deepcopy(model, hollow)
+    recipe = recipe.model_copy(update={"model": model, "callbacks": []})
+    for key, value in recipe:
+        carried(value, key)  # to name the setting that cannot be sent
+    return recipe
+
+
+def _same_job(recipe: Recipe, team: Team) -> Job:
+    """The first process fills the caches. The others find them full, or fill their own machine's once."""
+    if team.size == 1:
+        return new_job(recipe)
+    first: list[Job] = []
+
+    def prepare() -> str | None:
+        first.append(new_job(recipe))
+        return first[0].recipe.date
+
+    date = team.lead(prepare)
+    if not Path(str(recipe.out)).is_dir():
+        raise StorageError(f"{recipe.out} is missing on this machine. Give an --out that all machines share.")
+    job = first[0] if first else new_job(recipe.model_copy(update={"date": date}))
+    digests = [[store.account.digest for store in stores.values()] for stores in job.stores.values()]
+    found = team.gather((digests, job.base and job.base.revision, job.steps, recipe.seed, recipe.batch_size))
+    if odd := [rank for rank, theirs in enumerate(found) if theirs != found[0]]:
+        raise DataError(
+            f"Process {odd[0]} has other data, or another model or recipe, than the first. Give every machine "
+            "the same files and command, and make a function that yields rows yield the same ones each time."
+        )
+    return job
+
+
+def _callbacks(recipe: Recipe, team: Team) -> list[Callable[..., Any]]:
+    return [load_function(callback, "callbacks") for callback in recipe.callbacks if team.leads]
 
 
 def _evaluator(job: Job) -> Evaluator:
@@ -109,6 +176,12 @@ def _changed_recipe(run: Run, changes: dict[str, Any]) -> Recipe:
         saved["callbacks"] = [name for name in saved["callbacks"] if name not in live]
         if "callbacks" not in changes:
             notice(f"Going on without {', '.join(live)}: pass callbacks to tunery.resume to keep them.")
+    # The hardware is that of the command that resumes. A ceiling for each of several would be too low for one.
+    if saved.pop("devices", 1) > changes.get("devices", 1):
+        saved["memory"] = None
+    saved["shard"] = None
+    if saved["device"] != "auto" and not BRANDS[saved["device"]].present():
+        saved |= {"device": "auto", "precision": "auto", "memory": None, "compile": None}
     recipe = make_recipe(merge(saved, changes))
     for key in _differences(as_plain(make_recipe(saved)), as_plain(recipe)):
         if not any(key == name or key.startswith(f"{name}.") for name in CHANGEABLE):

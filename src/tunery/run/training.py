@@ -4,6 +4,7 @@ import time
 from collections.abc import Callable, Sequence
 from contextlib import ExitStack
 from dataclasses import replace
+from pathlib import Path
 from typing import Any
 
 from tunery.callbacks.display import Display
@@ -17,6 +18,7 @@ from tunery.evaluation.best import Best
 from tunery.evaluation.evaluator import Evaluator
 from tunery.loop.executor import Executor
 from tunery.loop.steps import train_steps
+from tunery.models.weights import empty
 from tunery.run.folder import Run
 from tunery.run.job import Job
 from tunery.run.publishing import publish
@@ -32,6 +34,8 @@ class _Signalled(Exception):
 
 
 class Training:
+    """Every process takes each step here together. Only the first has observers and writes the folder."""
+
     def __init__(
         self,
         run: Run,
@@ -42,6 +46,7 @@ class Training:
     ) -> None:
         self.run, self.job, self.recipe = run, job, job.recipe
         self.executor, self.evaluator, self.callbacks = executor, evaluator, callbacks
+        self.team = executor.team
         self.parts = job.method.parts(executor, job.data, job.steps)
         self.best = Best(job.recipe.eval)
         self.stateful: dict[str, Stateful] = {
@@ -54,6 +59,7 @@ class Training:
         self.saved_at = time.monotonic()
         self.signals = Signals()
         self.observers: list[Observer] = []
+        self.display: Display | None = None
 
     def restore(self, state: dict[str, Any]) -> None:
         self.step = self.saved_step = state["step"]
@@ -68,26 +74,38 @@ class Training:
     def finish(self) -> None:
         """Train to the end, or until something stops the run. Every finished step is saved either way."""
         with self.signals, ExitStack() as stack:
-            self.display = Display(self.step, self.job.steps)
-            self.observers = [self.display]
             stack.push(self._close)
-            self.observers.append(MetricsFile(self.run, self.step))
-            self.observers += open_trackers(self.recipe, self.run.path, as_plain(self.recipe), self.step)
+            self.team.lead(self._open)
             try:
                 self._train()
-            except (_Signalled, TrainingError) as error:
-                self._save()
-                notice(f"Stopped after step {self.step}. To go on: tunery resume {self.run.path}")
-                raise (
-                    leave(self.signals.received) if isinstance(error, _Signalled) else error
-                ) from error.__cause__
+            except _Signalled as signalled:
+                self._save_to_stop()
+                self.team.agreed = leave(*signalled.args)
+                raise self.team.agreed from None
+            except TrainingError as error:
+                if self.team.agree_on(error):
+                    self._save_to_stop()
+                raise
             self._save()
-            self._publish()
+            self._let_go()
+            self.team.lead(self._publish)
+
+    def _open(self) -> None:
+        self.display = Display(self.step, self.job.steps)
+        self.observers = [self.display]
+        self.observers.append(MetricsFile(self.run, self.step))
+        self.observers += open_trackers(self.recipe, self.run.path, as_plain(self.recipe), self.step)
+
+    def _save_to_stop(self) -> None:
+        self._save()
+        notice(f"Stopped after step {self.step}. To go on: tunery resume {self.run.path}")
 
     def _train(self) -> None:
         self._evaluate_if(self.step == 0 or self._is_due(self.recipe.eval.every))
         feed, update = self.parts.feed, self.parts.update
-        steps = train_steps(feed, update, seed=self.recipe.seed, done=self.step, total=self.job.steps)
+        steps = train_steps(
+            feed, update, seed=self.recipe.seed, done=self.step, total=self.job.steps, rank=self.team.rank
+        )
         while not self.best.out_of_patience and (step := next(steps, None)):
             if "stop" in self._after(step):
                 notice(f"A callback stopped the run after step {self.step}.")
@@ -105,10 +123,10 @@ class Training:
         if samples := getattr(self.parts.feed, "samples", None):
             self._record({"event": "samples", "set": "rollout", "samples": list(samples)})
             samples.clear()
-        requests = ask(self.callbacks, step)
+        requests = self.team.lead(lambda: ask(self.callbacks, step))
         self._evaluate_if("evaluate" in requests or self._is_due(self.recipe.eval.every))
         overdue = not self.recipe.save.every and time.monotonic() - self.saved_at > _SECONDS_BETWEEN_SAVES
-        if "save" in requests or overdue or self._is_due(self.recipe.save.every):
+        if "save" in requests or any(self.team.gather(overdue)) or self._is_due(self.recipe.save.every):
             self._save()
         self._obey_signals()
         return requests
@@ -118,8 +136,8 @@ class Training:
         return self.step == self.job.steps or bool(period and self.step % period == 0)
 
     def _obey_signals(self) -> None:
-        if self.signals.received:
-            raise _Signalled
+        if number := max(self.team.gather(self.signals.received)):
+            raise _Signalled(number)
 
     def _evaluate_if(self, wanted: bool) -> None:
         if not wanted or not self.evaluator.sets or self.evaluated_step == self.step:
@@ -127,9 +145,11 @@ class Training:
 
         def progress(done: int, total: int) -> None:
             self._obey_signals()
-            self.display.evaluated(done, total)
+            if self.display:
+                self.display.evaluated(done, total)
 
-        events = self.evaluator.run(self.executor, progress)
+        # A user's metric need not give every process the same number, and all must pick the same best.
+        events = self.team.gather(self.evaluator.run(self.executor, progress))[0]
         for event in events:
             self._record(event)
         self.evaluated_step = self.step
@@ -163,20 +183,28 @@ class Training:
         }
         folder = self.run.path / "checkpoints" / f"step-{self.step}"
         with self.executor.weights.in_float32():
-            save_model(self.executor.network.model, self.job.method.tokenizer, folder, state)
+            self.team.lead(lambda: self._write(folder, state))
         self.saved_step, self.saved_at = self.step, time.monotonic()
+
+    def _write(self, folder: Path, state: dict[str, Any]) -> None:
+        save_model(self.executor.network.model, self.job.method.tokenizer, folder, state)
         for observer in self.observers:
             observer.saved(Saved(folder, self.step, self._epoch(self.step)))
         rotate(self.run, self.recipe.save.keep, self.best.step)
 
-    def _publish(self) -> None:
-        # Merging an adapter loads the base again, so make room first.
+    def _let_go(self) -> None:
+        """Merging an adapter loads the base again, so make room first."""
+        network = self.executor.network
         self.stateful.clear()
         self.parts = replace(self.parts, update=None)  # type: ignore[arg-type]
         self.executor.weights.release()
-        self.executor.network.take("plain")
-        self.executor.network.checkpoint_layers(0)
-        self.executor.network.device.release_memory()
+        network.take("plain")
+        network.checkpoint_layers(0)
+        if network.stock is not self.recipe.model:
+            empty(network)
+        network.device.release_memory()
+
+    def _publish(self) -> None:
         step = self.best.step or self.step
         publish(self.run.checkpoint(step), self.run.path / "model", self.job)
         for observer in self.observers:

@@ -94,6 +94,7 @@ def create(folder: Path, job: Job, executor: Executor) -> Run:
         "versions": {"python": platform.python_version()}
         | {name: metadata.version(name) for name in ("tunery", "torch", "transformers", "peft")},
         "hardware": str(executor.network.device),
+        "processes": executor.team.size,
         "estimated_memory": round(executor.plan.peak),
         "data": {kind: {name: a["digest"] for name, a in found.items()} for kind, found in accounts.items()},
     }

@@ -8,8 +8,12 @@ from tunery.settings.base import Section
 
 
 class Hardware(Section):
-    device: Literal["auto", "cpu", "cuda", "mps", "xpu"] = "auto"
-    """Where to train."""
+    device: Literal["auto", "cpu", "cuda", "mps", "xpu", "xla"] = "auto"
+    """Where to train. ROCm is cuda, and a TPU is xla."""
+    devices: PositiveInt = 1
+    """How many processes to start on this machine, each with a device of its own."""
+    shard: bool | None = None
+    """Spread the weights and the optimizer over the processes. Default: where one device is too small."""
     precision: Literal["auto", "fp32", "bf16", "fp16"] = "auto"
     """The type that the model computes in. Trained weights are kept in float32."""
     memory: ByteSize | None = None
