@@ -59,7 +59,7 @@ def _counts(task: Task, records: Sequence[Record]) -> Numbers:
 
 def _exact(task: Task) -> Metric:
     return Metric(
-        lambda records: [(right, 1) for right in np.equal(*_flags(task, records)).all(1)],
+        lambda records: [(row.all(), 1) for row in np.equal(*_flags(task, records))],
         lambda sums: _share(*sums),
     )
 
