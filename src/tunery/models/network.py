@@ -18,6 +18,7 @@ from tunery.models.batch import Batch
 from tunery.models.blockwise import BlockwiseAttention
 from tunery.models.flex import FlexAttention
 from tunery.models.head import Squash, head_logprobs
+from tunery.models.kernels import Forward, lean_forwards
 from tunery.models.loading import has_dropout
 from tunery.models.predictions import Predictions
 
@@ -43,6 +44,7 @@ class Network(nn.Module):
         self.share_prefixes = True
         self.dropout = has_dropout(model)
         self.blocks: list[Any] = [m for m in model.modules() if isinstance(m, GradientCheckpointingLayer)]
+        self._lean: dict[nn.Module, Forward] | None = None
         self._stock_attention = self.stock.config._attn_implementation
 
     @property
@@ -64,6 +66,12 @@ class Network(nn.Module):
     def take(self, path: Path) -> None:
         self.path = path
         self.stock.config._attn_implementation = self._stock_attention if path == "plain" else attention.NAME
+        if self._lean is None and path != "plain":
+            self._lean = lean_forwards(self.model)
+        for module, forward in (self._lean or {}).items():
+            vars(module).pop("forward", None)
+            if path != "plain":
+                module.forward = forward
         embeddings = self.stock.get_input_embeddings()
         if isinstance(embeddings, nn.Embedding):  # only the rows that were used get a gradient
             embeddings.sparse = (
