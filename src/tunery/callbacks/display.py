@@ -49,9 +49,8 @@ class Display(Observer):
             notice(f"step {event['step']}  {scores}")
         elif event["event"] == "samples":
             for sample in event["samples"][:1]:
-                notice(
-                    f"step {event['step']}  {event['set']}: …{sample['prompt'][-60:]!r} → {sample['answer']!r:.160}"
-                )
+                asked = sample["prompt"][-60:]
+                notice(f"step {event['step']}  {event['set']}: …{asked!r} → {sample['answer']!r:.160}")
 
     def _status(self, event: Event) -> str:
         seconds = sum(recent["seconds"] for recent in self.recent)

@@ -10,7 +10,7 @@ import numpy as np
 from tunery.core.types import Example, Ids
 from tunery.loop.executor import Executor
 from tunery.methods.base import Method
-from tunery.models.sampler import Sample, sample
+from tunery.models.sampler import sample
 
 
 def inputs_of(method: Method, examples: Sequence[Example]) -> Iterator[list[int]]:
@@ -34,13 +34,6 @@ def stop_ids(model: Any, tokenizer: Any) -> set[int]:
     return {*(known if isinstance(known, list) else [known]), tokenizer.eos_token_id} - {None}
 
 
-def answer_text(tokenizer: Any, found: Sample) -> str:
-    """Special tokens stay, as tool calls and reasoning are marked with them; only the framing goes."""
-    framing = {tokenizer.bos_token_id, tokenizer.pad_token_id}
-    ids = found.ids[:-1] if found.stopped else found.ids
-    return tokenizer.decode([token for token in ids.tolist() if token not in framing]).strip()
-
-
 def answer(
     method: Method, executor: Executor, prompts: dict[int, Ids], max_new_tokens: int
 ) -> dict[int, str]:
@@ -48,14 +41,17 @@ def answer(
     network = executor.network
 
     def generate(indices: Sequence[int]) -> list[str]:
+        asked = [prompts[index] for index in indices]
         samples = sample(
             network,
-            [prompts[index] for index in indices],
+            asked,
             max_new_tokens=max_new_tokens,
             stop_ids=stop_ids(network.stock, method.tokenizer),
-            temperature=getattr(method, "eval_temperature", 0.0),
+            temperature=method.eval_temperature,
             seeds=[method.recipe.seed << 32 | index for index in indices],
         )
-        return [answer_text(method.tokenizer, found) for found in samples]
+        return [
+            method.answer_text(prompts[index], found) for index, found in zip(indices, samples, strict=True)
+        ]
 
     return dict(zip(prompts, executor.spread(generate, list(prompts)), strict=True)) if prompts else {}

@@ -100,12 +100,15 @@ class Evaluator:
             return list(metrics)
         prompts = any(self.method.prompt(example) is not None for example in examples)
         references = prompts and any(example.info.get("reference") is not None for example in examples)
-        return [
-            name
-            for name, metric in metrics.items()
-            if not metric.generates
-            or (references if name in NEED_REFERENCES and name not in self._own else prompts)
-        ]
+        # Bare prompts, which a method with rewards takes, have no loss.
+        targets = not any(m.generates for m in self._own.values()) or any(e.weight for e in examples)
+
+        def possible(name: str) -> bool:
+            if not metrics[name].generates:
+                return targets
+            return references if name in NEED_REFERENCES and name not in self._own else prompts
+
+        return list(filter(possible, metrics))
 
     def _chunks(
         self, executor: Executor, examples: Sequence[Example], generates: bool

@@ -17,6 +17,7 @@ from tunery.loop.update import AdamW, Update
 from tunery.models.batch import Batch
 from tunery.models.loading import ModelRef, load_model
 from tunery.models.network import Network
+from tunery.models.sampler import Sample, answer_text
 from tunery.settings.data import Source
 from tunery.settings.recipe import Recipe
 
@@ -38,6 +39,8 @@ class Method:
     base: ModelRef | None = None
     """The model that the run started from. It is set before `equip` is called."""
     shardable = True
+    eval_temperature = 0.0
+    """How evaluation samples its answers; 0 is greedy."""
     running_text = False
     """Whether examples are cut from one text. Its end is then held out, and repeats are looked for."""
 
@@ -94,6 +97,10 @@ class Method:
     def prompt(self, example: Example) -> Ids | None:
         """What the model answers when a metric generates; None if the example has no prompt."""
         return None
+
+    def answer_text(self, prompt: Ids, found: Sample) -> str:
+        """What metrics and rewards see of an answer."""
+        return answer_text(self.tokenizer, found)
 
     def steps_per_epoch(self, data: DataFeed) -> int:
         return data.steps_per_epoch

@@ -3,7 +3,7 @@
 from collections.abc import Callable, Collection, Sequence
 from contextlib import ExitStack
 from dataclasses import dataclass
-from typing import Protocol
+from typing import Any, Protocol
 
 import numpy as np
 import torch
@@ -89,6 +89,13 @@ def sample(
     return [
         Sample(np.array(row.ids, np.int32), np.array(row.logprobs, np.float32), row.stopped) for row in rows
     ]
+
+
+def answer_text(tokenizer: Any, found: Sample) -> str:
+    """Special tokens stay, as tool calls and reasoning are marked with them; only the framing goes."""
+    framing = {tokenizer.bos_token_id, tokenizer.pad_token_id}
+    ids = found.ids[:-1] if found.stopped else found.ids
+    return tokenizer.decode([token for token in ids.tolist() if token not in framing]).strip()
 
 
 class _Row:

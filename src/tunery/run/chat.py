@@ -14,13 +14,13 @@ from tunery.data.messages import Message, RowError
 from tunery.data.seq2seq import with_source_template
 from tunery.data.tokenizer import has_own_template, prepare_tokenizer, with_plain_template
 from tunery.devices.brands import open_device
-from tunery.evaluation.answering import answer_text, stop_ids
+from tunery.evaluation.answering import stop_ids
 from tunery.models.loading import fit_vocabulary, load_config, load_model, load_tokenizer, position_limit
 from tunery.models.network import CausalNetwork
-from tunery.models.sampler import sample
+from tunery.models.sampler import answer_text, sample
 from tunery.models.seq2seq import Seq2SeqNetwork
 from tunery.models.weights import Weights
-from tunery.run.job import find_model
+from tunery.run.resolving import find_model
 from tunery.run.subjects import find_run, run_reading
 from tunery.settings.loading import make_recipe, merge
 from tunery.settings.recipe import Recipe

@@ -15,7 +15,8 @@ from tunery.exports.checking import Probe
 from tunery.exports.formats import FORMATS, Checkpoint
 from tunery.models.loading import explained
 from tunery.run.folder import Run, is_run
-from tunery.run.job import Job, find_model, reopen_job
+from tunery.run.job import Job, reopen_job
+from tunery.run.resolving import find_model
 from tunery.settings.loading import as_plain, make_recipe
 from tunery.settings.recipe import Recipe
 from tunery.trackers.secrets import without_secrets

@@ -26,7 +26,7 @@ class Run:
             ) from error
         if version > FORMAT:
             raise StorageError(
-                f"{os.fspath(path)} has format {version}, and this tunery reads up to {FORMAT}. Upgrade tunery."
+                f"{self.path} has format {version}, and this tunery reads up to {FORMAT}. Upgrade tunery."
             )
 
     def __fspath__(self) -> str:
@@ -67,7 +67,7 @@ class Run:
         return self.path / "model"
 
     def checkpoint(self, which: str | int = "best") -> Path:
-        """The folder of the `last` checkpoint, of one step's, or of the `best` (the last, without `eval.best`)."""
+        """The folder of one step, of the `last`, or of the `best`: the last, without `eval.best`."""
         saved = self.checkpoints
         if not saved:
             raise StorageError(f"{self.path} has no checkpoint yet. Go on with `tunery resume`.")

@@ -1,31 +1,23 @@
-"""From a recipe to all that can be known without weights: its settings resolved, and its examples."""
+"""From a recipe to all that can be known without weights: its method and its examples."""
 
-import datetime
 import math
 from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import cached_property
 from itertools import chain, islice
 from pathlib import Path
-from typing import Any
-
-from transformers import PreTrainedConfig
 
 from tunery.core.console import notice, warn
-from tunery.core.errors import SettingError, TuneryError
-from tunery.core.imports import is_reference
+from tunery.core.errors import ModelError, TuneryError
 from tunery.core.types import Example
 from tunery.data.feed import DataFeed, split
 from tunery.data.overlap import overlap
-from tunery.data.readers import Opened, open_source
+from tunery.data.readers import open_source
 from tunery.data.store import Store
-from tunery.data.tokenizer import prepare_tokenizer
 from tunery.methods import Method, find_method
-from tunery.methods.choosing import choose_method
-from tunery.models.loading import ModelRef, load_config, load_tokenizer, locate, position_limit
-from tunery.run.folder import Run, is_run, read_json
-from tunery.settings.data import Source
-from tunery.settings.loading import LIVE
+from tunery.models.loading import ModelRef, load_config, load_tokenizer, locate
+from tunery.run.folder import Run, read_json
+from tunery.run.resolving import find_model, new_method
 from tunery.settings.recipe import Recipe
 
 HELD_OUT = "holdout"
@@ -79,35 +71,6 @@ def store_path(folder: Path, kind: str, number: int) -> Path:
     return folder / "examples" / f"{kind}-{number}.arrow"
 
 
-def find_model(name: str, revision: str | None = None, trust_remote_code: bool = False) -> ModelRef:
-    """`locate`, which also takes a run folder, and a checkpoint whose run keeps its own base."""
-    path = Path(name).expanduser()
-    if is_run(path):
-        return locate(str(Run(path).model), None, trust_remote_code)
-    kept = path.absolute().parent.parent / "base"
-    base = locate(str(kept), None, trust_remote_code) if is_run(kept.parent) and kept.is_dir() else None
-    return locate(name, revision, trust_remote_code, base)
-
-
-def new_method(recipe: Recipe, opened: Sequence[Opened]) -> tuple[Method, ModelRef | None]:
-    """The method, which holds the resolved recipe, and the model that it starts from. No row is prepared."""
-    base = None
-    if isinstance(recipe.model, str):
-        base = find_model(recipe.model, recipe.revision, recipe.trust_remote_code)
-        recipe = recipe.model_copy(update={"model": base.name, "revision": base.revision})
-    elif not isinstance(getattr(recipe.model, "config", None), PreTrainedConfig):
-        raise SettingError(f"model: {recipe.model!r:.60} is not a hub id, a folder or a transformers model.")
-    config = load_config(base) if base else recipe.model.config
-    tokenizer = prepare_tokenizer(_find_tokenizer(recipe, base), recipe)
-    if recipe.method is None:
-        chosen, reason = choose_method(recipe, opened, config)
-        notice(f"Method: {chosen}, as {reason}. For another, give --method.")
-        recipe = recipe.model_copy(update={"method": chosen})
-    kind = find_method(str(recipe.method), config)
-    recipe = _resolve(recipe, kind, position_limit(config, tokenizer))
-    return kind(recipe, tokenizer, config), base
-
-
 def new_job(recipe: Recipe) -> Job:
     opened = [open_source(source) for source in recipe.sources]
     opened_eval = {name: open_source(source, evaluation=True) for name, source in recipe.eval_sources.items()}
@@ -131,9 +94,12 @@ def new_job(recipe: Recipe) -> Job:
 def reopen_job(run: Run, recipe: Recipe) -> Job:
     """The job of an existing run, from its own copies of the tokenizer and the examples."""
     kept = run.path / "base"
-    if kept.is_dir() or recipe.lora or not run.checkpoints:
+    try:
         base = locate(str(kept) if kept.is_dir() else recipe.model, recipe.revision, recipe.trust_remote_code)
-    else:  # a full checkpoint needs no base, which may be out of reach by now
+    except ModelError:
+        if recipe.lora or not run.checkpoints:
+            raise
+        # A full checkpoint needs no base, which may be out of reach by now.
         base = ModelRef(recipe.model, recipe.revision, recipe.trust_remote_code)
     latest = (
         find_model(str(run.checkpoint("last")), None, recipe.trust_remote_code) if run.checkpoints else base
@@ -171,54 +137,3 @@ def _warn_of_overlap(job: Job) -> None:
                 f"{share:.0%} of the evaluation text '{name}' is in the training data too, so its loss will "
                 "look better than it is. Remove the repeats, or give other text with --eval.data."
             )
-
-
-def _find_tokenizer(recipe: Recipe, base: ModelRef | None) -> Any:
-    name = recipe.tokenizer
-    if name is None and base:
-        return load_tokenizer(base)
-    if name is None and not (name := recipe.model.name_or_path):
-        raise SettingError(
-            "tokenizer: this live model was not loaded from anywhere, so give its tokenizer too."
-        )
-    if isinstance(name, str):
-        folder = Path(name).expanduser()
-        only_files = folder.is_dir() and not is_run(folder)
-        trust = recipe.trust_remote_code
-        return load_tokenizer(
-            ModelRef(str(folder), None, trust) if only_files else find_model(name, None, trust)
-        )
-    return getattr(name, "tokenizer", name)  # a processor holds one
-
-
-def _resolve(recipe: Recipe, kind: type[Method], limit: int | None) -> Recipe:
-    """Fill in what the recipe leaves open, and make its paths independent of the working directory."""
-    chosen = {"date": datetime.date.today().isoformat(), **kind.defaults(recipe)}
-    if recipe.steps:
-        del chosen["epochs"]
-    chosen = {key: value for key, value in chosen.items() if getattr(recipe, key) is None}
-    length = recipe.max_length or chosen["max_length"]
-    if limit and length > limit:
-        if recipe.max_length:
-            warn(f"max_length is {length}, but the model has {limit} positions. Using {limit}.")
-        chosen["max_length"] = limit
-    if recipe.lora and recipe.lora.alpha is None:
-        chosen["lora"] = recipe.lora.model_copy(update={"alpha": 2.0 * recipe.lora.rank})
-    return _anchored(recipe.model_copy(update=chosen))
-
-
-def _anchored(value: Any, key: str = "") -> Any:
-    if hasattr(value, "model_copy"):
-        skipped = {"path"} if isinstance(value, Source) and not isinstance(value.path, str) else set()
-        return value.model_copy(
-            update={name: _anchored(item, name) for name, item in value if name not in skipped}
-        )
-    if isinstance(value, list):
-        return [_anchored(item, key) for item in value]
-    if isinstance(value, dict) and key == "data":
-        return {name: _anchored(item) for name, item in value.items()}
-    if isinstance(value, str) and not value.startswith(LIVE):
-        file, name = value.rsplit(":", 1) if is_reference(value) else (value, None)
-        if (name or key in ("path", "template", "tokenizer")) and Path(file).expanduser().exists():
-            return str(Path(file).expanduser().absolute()) + (f":{name}" if name else "")
-    return value

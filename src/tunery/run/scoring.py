@@ -13,7 +13,7 @@ from tunery.loop.steps import seed_step
 from tunery.models.guard import choose_path
 from tunery.models.loading import ModelRef, fit_vocabulary, load_config
 from tunery.models.weights import Weights
-from tunery.run.assembly import _trainable_model
+from tunery.run.assembly import trainable_model
 from tunery.run.job import Job
 
 
@@ -37,7 +37,7 @@ def _model(job: Job, device: Device, checkpoint: Path | None) -> Any:
     recipe, method = job.recipe, job.method
     if recipe.lora or (recipe.from_scratch and not checkpoint):
         # Not merged, as in training: 16 or 4 bits would round much of an adapter away.
-        return _trainable_model(job, device, checkpoint)
+        return trainable_model(job, device, checkpoint)
     ref = ModelRef(str(checkpoint), None, recipe.trust_remote_code) if checkpoint else job.base
     assert ref
     method.config = load_config(ref)

@@ -8,13 +8,11 @@ from typing import Any
 
 from tunery.core.console import notice
 from tunery.core.errors import SettingError
-from tunery.data.readers import open_source
+from tunery.data.readers import Opened, open_source
 from tunery.data.tokenizer import prepare_tokenizer
-from tunery.methods import find_method
-from tunery.methods.choosing import choose_method
-from tunery.models.loading import load_config, position_limit
 from tunery.run.folder import Run, is_run
-from tunery.run.job import Job, _find_tokenizer, _resolve, find_model, reopen_job
+from tunery.run.job import Job, reopen_job
+from tunery.run.resolving import new_method
 from tunery.settings.data import Reading, Source
 from tunery.settings.hardware import Hardware
 from tunery.settings.loading import LIVE, make_recipe, merge
@@ -87,7 +85,8 @@ def open_run(run: Run, checkpoint: str | int, settings: dict[str, Any]) -> tuple
     if data is not None:
         if "template" in settings:  # otherwise the saved tokenizer holds it, wherever its file has gone
             job.method.tokenizer = prepare_tokenizer(job.method.tokenizer, recipe)
-        _use(job, _sources(data, recipe))
+        sources = _sources(data, recipe)
+        _use(job, sources, [open_source(source, evaluation=True) for source in sources])
     elif changed := [key for key in _OF_THE_EXAMPLES if key in settings]:
         raise SettingError(
             f"{changed[0]} cannot change the run's own sets, which are prepared. Give --data too."
@@ -96,9 +95,8 @@ def open_run(run: Run, checkpoint: str | int, settings: dict[str, Any]) -> tuple
         raise SettingError(f"{run.path} was trained without a set to evaluate on. Give one with --data.")
     elif limit:
         job.sets["eval"] = {name: examples[:limit] for name, examples in job.sets["eval"].items()}
-    job.method.recipe = job.recipe.model_copy(
-        update={"seed": recipe.seed}
-    )  # after it chose the held-out rows
+    # Only now, as the run's own seed chose the held-out rows.
+    job.method.recipe = job.recipe.model_copy(update={"seed": recipe.seed})
     assert job.base
     if str(checkpoint) == "0":
         return job, [Subject(job.base.name, 0)]
@@ -113,15 +111,10 @@ def open_model(name: str, settings: dict[str, Any]) -> tuple[Job, list[Subject]]
         raise SettingError(f"{name} is not a run folder, so it has no sets of its own. Give one with --data.")
     recipe = _without_samples(make_recipe({**settings, "model": name, "data": "-"}))
     sources = _sources(data, recipe)
-    base = find_model(name, recipe.revision, recipe.trust_remote_code)
-    config, tokenizer = load_config(base), prepare_tokenizer(_find_tokenizer(recipe, base), recipe)
-    recipe = recipe.model_copy(update={"data": sources})
     opened = [open_source(source, evaluation=True) for source in sources]
-    recipe = recipe.model_copy(update={"method": recipe.method or choose_method(recipe, opened, config)[0]})
-    kind = find_method(str(recipe.method), config)
-    method = kind(_resolve(recipe, kind, position_limit(config, tokenizer)), tokenizer, config)
+    method, base = new_method(recipe.model_copy(update={"data": sources}), opened)
     job = Job(method, base, {"train": {}, "eval": {}})
-    _use(job, sources)
+    _use(job, sources, opened)
     return job, [Subject(name, None)]
 
 
@@ -160,11 +153,10 @@ def _sources(data: Any, recipe: Recipe) -> list[Source]:
     return sources
 
 
-def _use(job: Job, sources: list[Source]) -> None:
+def _use(job: Job, sources: list[Source], openings: list[Opened]) -> None:
     sets = job.sets["eval"]
     sets.clear()
-    for source in sources:
-        opened = open_source(source, evaluation=True)
+    for source, opened in zip(sources, openings, strict=True):
         store = job.method.prepare(source, opened, evaluation=True)
         notice(f"To evaluate on, {store.account.summary()}")
         sets[opened.name if opened.name not in sets else f"{opened.name}-{len(sets) + 1}"] = store

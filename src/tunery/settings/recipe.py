@@ -52,7 +52,7 @@ class Eval(Section):
     every: Every | None = None
     """Steps between evaluations, or 'epoch'. The untrained and the final model are always evaluated."""
     metrics: Many[Function] = []
-    """More metrics: exact_match, f1, bleu, chrf, rouge, distinct-2, valid_json, tool_call_match, a function."""
+    """exact_match, f1, bleu, chrf, rouge, distinct-2, valid_json, tool_call_match, or functions."""
     answer_pattern: str | None = None
     """A regular expression that picks the answer out of a text for exact_match. Default: after '####'."""
     samples: NonNegativeInt | None = None

@@ -67,7 +67,7 @@ class Snapshot:
         shared = [policy.device, *(p for p in policy.parameters() if not p.requires_grad)]
         self.network: Any = copy.deepcopy(policy, {id(part): part for part in shared}).eval()
         self._own = {name: p for name, p in self.network.named_parameters() if p.requires_grad}
-        self.network.requires_grad_(False)
+        frozen(self.network)
 
     def take(self, weights: Weights) -> None:
         self.load_state_dict({name: whole(master) for name, master in weights.masters.items()})
