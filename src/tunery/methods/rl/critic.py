@@ -34,7 +34,9 @@ class Valuing(Network):
 
     def values(self, hidden: torch.Tensor) -> torch.Tensor:
         """[targets, hidden] to [targets]: what is still to be earned before each token is chosen."""
-        return self.value_head(hidden.to(self.value_head.weight.dtype))[:, 0].float()
+        # Some models' states are so large that the head would overshoot, and its gradient fill the clip.
+        scaled = nn.functional.rms_norm(hidden.float(), hidden.shape[1:])
+        return self.value_head(scaled.to(self.value_head.weight.dtype))[:, 0].float()
 
 
 @cache
@@ -54,12 +56,7 @@ class _SavedHead:
     @torch.no_grad()
     def load_state_dict(self, state: dict[str, Any]) -> None:
         for name, value in state.items():
-            master: Any = self._weights.masters[name]
-            if hasattr(master, "full_tensor"):
-                from torch.distributed.tensor import distribute_tensor  # slow to import
-
-                value = distribute_tensor(value, master.device_mesh, master.placements)
-            master.copy_(value)
+            self._weights.pieces[name].copy_(self._weights.piece(name, value))
         self._weights.refresh()
 
 

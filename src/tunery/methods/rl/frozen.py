@@ -65,7 +65,7 @@ class Snapshot:
 
     def __init__(self, policy: Network) -> None:
         shared = [policy.device, *(p for p in policy.parameters() if not p.requires_grad)]
-        self.network: Any = copy.deepcopy(policy, {id(part): part for part in shared}).eval()
+        self.network: Any = copy.deepcopy(policy, {id(part): part for part in shared})
         self._own = {name: p for name, p in self.network.named_parameters() if p.requires_grad}
         frozen(self.network)
 

@@ -1,0 +1,153 @@
+import math
+
+import pytest
+import torch
+from cases.preferences import pair_rows
+from harness import EXACT, Rig, assert_agree, flat, losses
+from tiny_models import make_tokenizer, write_jsonl
+from transformers import AutoModelForCausalLM
+
+import tunery
+from tunery.core.errors import DataError
+from tunery.run.job import new_job
+from tunery.settings.loading import make_recipe
+
+ASK, YES, NO = (
+    {"role": r, "content": c} for r, c in [("user", "Hi"), ("assistant", "yes"), ("assistant", "no")]
+)
+CHAT, END = "<|im_start|>user\nHi<|im_end|>\n<|im_start|>assistant\n", "<|im_end|>"
+
+
+def base_tokenizer():
+    tokenizer = make_tokenizer()
+    tokenizer.chat_template = None
+    return tokenizer
+
+
+@pytest.fixture
+def read(tiny, tmp_path):
+    """The store of some rows, and each sequence of its first example as (context, trained) text."""
+
+    def read(rows, method="dpo", **settings):
+        data = rows if isinstance(rows, str) else str(write_jsonl(tmp_path / "rows.jsonl", rows))
+        rewards = ["distinct-1"] if method == "grpo" else []
+        job = new_job(
+            make_recipe({"method": method, "model": tiny(), "data": data, "rewards": rewards} | settings)
+        )
+        (store,) = job.stores["train"].values()
+        decode = job.method.tokenizer.decode
+        return store, [(decode(p.ids[p.weights == 0]), decode(p.ids[p.weights > 0])) for p in store[0].parts]
+
+    return read
+
+
+@pytest.mark.parametrize(
+    "row",
+    [
+        {"prompt": "Hi", "chosen": "yes", "rejected": "no"},
+        {"prompt": [ASK], "chosen": [YES], "rejected": [NO]},
+        {"chosen": [ASK, YES], "rejected": [ASK, NO]},
+        {"prompt": "Hi", "chosen": [ASK, YES], "rejected": [ASK, NO], "messages": [ASK, YES]},
+        {
+            "conversations": [{"from": "human", "value": "Hi"}],
+            "chosen": {"from": "gpt", "value": "yes"},
+            "rejected": {"from": "gpt", "value": "no"},
+        },
+    ],
+)
+def test_every_layout_of_a_chat_pair_gives_the_same_tokens(read, row):
+    assert read([row])[1] == [(CHAT, "yes" + END), (CHAT, "no" + END)]
+
+
+def test_plain_pairs_are_joined_as_they_are(read):
+    expected = [("A red", " cat runs" + END), ("A red", " car" + END)]
+    assert read([{"chosen": "A red cat runs", "rejected": "A red car"}])[1] == expected
+    assert (
+        read([{"prompt": "A red", "chosen": " cat runs", "rejected": " car"}], tokenizer=base_tokenizer())[1]
+        == expected
+    )
+
+
+def test_pairs_that_teach_nothing_are_dropped_and_long_ones_cut(read):
+    rows = [
+        {"prompt": "Hi", "chosen": "yes " * 50, "rejected": "no"},
+        {"prompt": "Hi", "chosen": "same", "rejected": "same"},
+        {"prompt": "Hi " * 50, "chosen": "yes", "rejected": "no"},
+    ]
+    account = read(rows, max_length=32)[0].account
+    assert [note["line"] for note in account.cut] == [1]
+    assert [(note["line"], note["reason"]) for note in account.dropped] == [
+        (2, "the chosen and the rejected answer are the same"),
+        (3, "the answers differ only past max_length (32)"),
+    ]
+
+
+@pytest.mark.parametrize(
+    ("row", "message"),
+    [
+        ({"prompt": "Hi", "good": "yes", "bad": "no"}, "--columns.chosen"),
+        ({"prompt": "Hi", "chosen": "yes", "rejected": None}, r"rows.jsonl:1: 'rejected' is missing"),
+        ({"chosen": [ASK, YES, ASK, YES], "rejected": [ASK, NO]}, "differ only in that one"),
+        ({"chosen": [YES], "rejected": [NO]}, "no prompt"),
+    ],
+)
+def test_a_row_that_is_no_pair_is_explained(read, row, message):
+    with pytest.raises(DataError, match=message):
+        read([row])
+
+
+@pytest.mark.parametrize(("name", "rows"), [("llmbar.jsonl", 419), ("dpo_en_demo.json", 300)])
+def test_real_preference_files_are_read_whole(read, shared, tiny, name, rows):
+    store, parts = read(
+        str(shared / "preference" / name), model=tiny(max_position_embeddings=2**15), max_length=2**15
+    )
+    assert store.account.rows == rows and not store.account.cut
+    assert all("are the same" in note["reason"] for note in store.account.dropped)
+    assert len(store) > 0.98 * rows
+    assert parts[0][0] == parts[1][0] and parts[0][0].endswith("assistant\n")
+
+
+@pytest.mark.parametrize(
+    ("row", "framed", "given", "reference"),
+    [
+        ({"prompt": "Hi", "answer": ["a test"]}, (CHAT, ""), "Hi", None),
+        ({"question": "Hi", "answer": 4}, (CHAT, "4" + END), "Hi", "4"),
+        ({"messages": [ASK, YES]}, (CHAT, "yes" + END), [ASK], "yes"),
+        ({"text": "Once upon"}, ("Once upon", ""), "Once upon", None),
+    ],
+)
+def test_a_prompt_keeps_its_columns_and_its_answer_for_rewards(read, row, framed, given, reference):
+    store, parts = read([row], "grpo")
+    info = store[0].info
+    assert (parts, info["given"], info.get("reference"), info["columns"]) == ([framed], given, reference, row)
+
+
+def test_a_prompt_that_leaves_no_room_is_dropped_and_counted(read):
+    store, _ = read([{"prompt": "Hi"}, {"prompt": "Hi " * 50}], "grpo", max_length=32)
+    assert [note["line"] for note in store.account.dropped] == [2]
+
+
+def test_dpo_has_trls_loss_and_gradient(tiny, tmp_path):
+    trl, datasets = pytest.importorskip("trl"), pytest.importorskip("datasets")
+    rows = [{**row, "chosen": " " + row["chosen"], "rejected": " " + row["rejected"]} for row in pair_rows(6)]
+    rig = Rig(method="dpo", model=str(tiny()), tokenizer=base_tokenizer(), data=rows, beta=0.3, device="cpu")
+    policy, reference = (AutoModelForCausalLM.from_pretrained(tiny()) for _ in range(2))
+    with torch.no_grad():
+        for ours, theirs in zip(rig.network.parameters(), policy.parameters(), strict=True):
+            theirs.copy_(ours.add_(torch.randn_like(ours) / 50))
+    config = trl.DPOConfig(str(tmp_path), beta=0.3, use_cpu=True, bf16=False, gradient_checkpointing=False)
+    data = datasets.Dataset.from_list(rows)
+    trainer = trl.DPOTrainer(policy, reference, config, train_dataset=data, processing_class=base_tokenizer())
+    loss = trainer.compute_loss(policy, trainer.data_collator(list(trainer.train_dataset)))
+    assert abs(loss.item() - math.log(2)) > 0.01
+    assert_agree(rig.gradient(), (loss.item(), flat(torch.autograd.grad(loss, list(policy.parameters())))))
+
+
+@pytest.mark.parametrize("family", ["llama", "t5"])
+def test_dpo_starts_at_ln_2_and_comes_to_prefer_the_chosen_answers(tiny, tmp_path, family):
+    data = str(write_jsonl(tmp_path / "pairs.jsonl", pair_rows(8)))
+    run = tunery.train(
+        **EXACT, method="dpo", model=tiny(family), data=data, steps=4, lr=3e-3, out=tmp_path / "run"
+    )
+    assert losses(run)[0] == pytest.approx(math.log(2))
+    assert tunery.evaluate(run, data={"pairs": data})[0]["metrics"]["pairs/accuracy"] == 1
