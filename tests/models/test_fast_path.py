@@ -72,6 +72,7 @@ def test_micro_batches_hold_each_example_once_and_keep_to_the_budget(rig, path):
     check()
 
 
+@pytest.mark.filterwarnings("ignore:flex_attention called without")
 @pytest.mark.parametrize("path", ["blockwise", "flex", "plain"])
 @pytest.mark.parametrize("family", ["llama", "gemma"])
 def test_a_document_sees_its_own_tokens_only_on_every_path(rig, family, path):
@@ -153,3 +154,14 @@ def test_16_bit_runs_keep_float32_masters_of_trained_weights_only(rig, precision
     assert {master.dtype for master in job.weights.masters.values()} == {torch.float32}
     assert all("lora_" in name for name in job.weights.masters) == bool(lora)
     assert_agree(job.gradient(), exact.gradient(), tolerance=0.05)
+
+
+def test_lean_layers_are_in_use_on_the_fast_path_alone(rig):
+    network = rig("qwen", lora={"rank": 2}).network.eval().train()
+
+    def replaced():
+        return {type(module).__name__ for module in network.modules() if "forward" in vars(module)}
+
+    assert replaced() == {"Qwen3RMSNorm", "Qwen3MLP", "Linear"}
+    network.take("plain")
+    assert replaced() == set()

@@ -50,8 +50,6 @@ def answer(
             temperature=method.eval_temperature,
             seeds=[method.recipe.seed << 32 | index for index in indices],
         )
-        return [
-            method.answer_text(prompts[index], found) for index, found in zip(indices, samples, strict=True)
-        ]
+        return list(map(method.answer_text, asked, samples))
 
     return dict(zip(prompts, executor.spread(generate, list(prompts)), strict=True)) if prompts else {}

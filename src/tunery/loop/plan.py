@@ -111,7 +111,7 @@ def refuse_if_too_big(
 def make_plan(
     network: Network, weights: Weights, recipe: Recipe, sample: Sequence[Example], longest: Example
 ) -> Plan:
-    """`sample` is one step's examples. Activations are measured on a few tokens, so any model can be planned."""
+    """`sample` is one step's examples. Activations are measured on a few tokens, whatever the model."""
     device, config = network.device, network.stock.config.get_text_config()
     width, layers = device.dtype.itemsize, max(1, len(network.blocks))
     heads, depth = getattr(config, "num_attention_heads", 1), max(map(len, longest.parts))
@@ -139,7 +139,8 @@ def make_plan(
     refuse_if_too_big(parameters, recipe, device, fixed - weight_bytes(parameters, recipe, device), least)
     branches = grow_tree([part.ids for example in sample for part in example.parts], network.sharing)
     prefix = max(branch.shared for branch in branches)
-    wanted = min(device.micro_batch_tokens + prefix, max(2 * step_tokens, 256))
+    # Each pass adds to the whole gradient. An adapter's is tiny, so half the size is as fast, and leaner.
+    wanted = min(device.micro_batch_tokens // (2 if recipe.lora else 1) + prefix, max(2 * step_tokens, 256))
     # Smaller passes cost less than checkpointing, unless each would compute a long prefix again.
     fitting = max(room / plan.activations(1, 0), min(2 * prefix, room / plan.activations(1, plan.layers)))
     return replace(plan, micro_batch_tokens=recipe.micro_batch_tokens or max(1, int(min(wanted, fitting))))

@@ -1,4 +1,4 @@
-"""Leaner forward passes for two kinds of layer. They are on the fast path only, so the guard checks them."""
+"""Leaner forward passes for common layers. They are on the fast path only, so the guard checks them."""
 
 from collections.abc import Callable
 from functools import partial
@@ -6,13 +6,18 @@ from typing import Any
 
 import torch
 from torch import nn
+from torch.nn import functional
+from transformers.activations import SiLUActivation
+from transformers.models.llama.modeling_llama import LlamaMLP
 
 Forward = Callable[..., torch.Tensor]
 
 
 def lean_forwards(model: nn.Module) -> dict[nn.Module, Forward]:
     """A replacement for the `forward` of each layer that has one."""
-    found = {module: _lean_norm(module) or _lean_lora(module) for module in model.modules()}
+    found = {
+        module: _lean_norm(module) or _lean_mlp(module) or _lean_lora(module) for module in model.modules()
+    }
     return {module: forward for module, forward in found.items() if forward}
 
 
@@ -59,6 +64,34 @@ class _RmsNorm(torch.autograd.Function):
         along = (product @ weight)[..., None] * inverse.square() / -len(weight)
         grad_states = scaled.mul_(weight).addcmul_(wide, along).to(states.dtype)
         return grad_states, product.flatten(0, -2).sum(0) if ctx.needs_input_grad[1] else None, None
+
+
+def _lean_mlp(module: Any) -> Forward | None:
+    """Llama's gated MLP, which many families copy word for word."""
+    forward, llama = getattr(type(module).forward, "__code__", None), LlamaMLP.forward.__code__
+    same = forward and (forward.co_code, forward.co_names) == (llama.co_code, llama.co_names)
+    return partial(_mlp, module) if same and type(module.act_fn) in (nn.SiLU, SiLUActivation) else None
+
+
+def _mlp(module: Any, states: torch.Tensor) -> torch.Tensor:
+    if torch.compiler.is_compiling() or not torch.is_grad_enabled():
+        return type(module).forward(module, states)
+    return module.down_proj(_Gate.apply(module.gate_proj(states), module.up_proj(states)))
+
+
+class _Gate(torch.autograd.Function):
+    """Keeps two of the three widest tensors in a block, and computes the third again."""
+
+    @staticmethod
+    def forward(ctx: Any, gate: torch.Tensor, up: torch.Tensor) -> torch.Tensor:
+        ctx.save_for_backward(gate, up)
+        return functional.silu(gate).mul_(up)
+
+    @staticmethod
+    @torch.autograd.function.once_differentiable
+    def backward(ctx: Any, grad: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor]:
+        gate, up = ctx.saved_tensors
+        return torch.ops.aten.silu_backward(grad * up, gate), functional.silu(gate).mul_(grad)
 
 
 def _lean_lora(module: Any) -> Forward | None:

@@ -3,7 +3,7 @@
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from functools import cached_property, partial
-from typing import Any, ClassVar, Literal, TypeVar
+from typing import Any, ClassVar, Literal, Self, TypeVar
 
 import numpy as np
 import torch
@@ -78,6 +78,11 @@ class Network(nn.Module):
                 path != "plain" and embeddings.weight.is_cpu and hasattr(embeddings.weight, "master")
             )
 
+    def train(self, mode: bool = True) -> Self:
+        super().train(mode)
+        self.take(self.path)  # the `kernels` package resets layers' forward passes on a change of mode
+        return self
+
     @contextmanager
     def taking(self, path: Path) -> Iterator[None]:
         before = self.path
@@ -106,6 +111,7 @@ class Network(nn.Module):
 
     def compile_blocks(self) -> None:
         """The blocks share their code, so it is compiled once, and for any number of tokens."""
+        torch._dynamo.config.suppress_errors = True  # what does not compile runs as it is, with a warning
         for block in self.blocks:
             block.compile(dynamic=True)
 

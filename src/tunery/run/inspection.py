@@ -73,8 +73,8 @@ def show(found: dict[str, Any]) -> None:
         f"{found['rows']:,} read, {found['kept']:,} kept ({len(found['cut']):,} of them cut), "
         f"{len(found['dropped']):,} dropped; {found['steps']:,} steps.\n"
         f"Tokens in an example: {lengths['min']:,} to {lengths['max']:,}, median {lengths['median']:,}.\n"
-        f"Shared prefixes: the first steps' {sharing['tokens']:,} tokens are {sharing['distinct']:,} distinct "
-        f"ones, a saving of {1 - sharing['distinct'] / sharing['tokens']:.0%}."
+        f"Shared prefixes: the first steps' {sharing['tokens']:,} tokens are {sharing['distinct']:,} "
+        f"distinct ones, a saving of {1 - sharing['distinct'] / sharing['tokens']:.0%}."
     )
     for kind in ("dropped", "cut"):
         for note in found[kind][:10]:
