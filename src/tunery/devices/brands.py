@@ -75,8 +75,8 @@ class Device:
     def _claim(self, index: int) -> torch.device:
         if index >= self.count():
             raise SettingError(
-                f"This is process {index + 1} on its machine, which shows {self.count()} {self.kind} devices. "
-                "Start one process for each."
+                f"This is process {index + 1} on its machine, which shows {self.count()} {self.kind} "
+                "devices. Start one process for each."
             )
         torch.get_device_module(self.kind).set_device(index)
         return torch.device(self.kind, index)
@@ -105,6 +105,9 @@ class Device:
     def put(self, tensor: torch.Tensor) -> torch.Tensor:
         """Copy from the host without waiting for the device's queue."""
         return tensor.to(self.torch)
+
+    def admit(self, module: torch.nn.Module) -> None:
+        """Do what must come before a model's weights are placed here, one by one."""
 
     def flush(self) -> None:
         """Start what has been asked for so far, on a device that only records it until then."""
@@ -204,6 +207,15 @@ class Xla(Device):
 
     def release_memory(self) -> None:
         gc.collect()
+
+    def admit(self, module: torch.nn.Module) -> None:
+        part: Any
+        for part in module.modules():
+            if getattr(part, "use_kernels", False):  # `transformers` would look for some, and fail
+                part.use_kernels = False
+        for parameter in module.parameters():  # `data` cannot be set to XLA's tensors, and `to` unties them
+            moved = torch.nn.Parameter(parameter.detach().to(self.torch), parameter.requires_grad)
+            torch.utils.swap_tensors(parameter, moved)
 
     def flush(self) -> None:
         self._xla.sync()

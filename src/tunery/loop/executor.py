@@ -49,10 +49,11 @@ class Executor:
         def attempt() -> dict[str, Mean]:
             self.weights.zero_gradient()
             metrics: dict[str, Mean] = {}
-            for _, batch in self.batches(examples):
+            for indices, batch in self.batches(examples):
                 loss = self.backward_pass(objective, batch, factor)
                 found = [(name, Mean(_detach(m.total), _detach(m.count))) for name, m in loss.metrics.items()]
-                for example, total in zip(batch.examples, loss.sums.detach(), strict=True):
+                for index, total in zip(indices, loss.sums.detach(), strict=True):
+                    example = examples[index]
                     share = Mean(total, objective.count(example))
                     found += [
                         ("loss", share),
@@ -87,7 +88,7 @@ class Executor:
 
     @torch.no_grad()
     def spread(self, function: Callable[[Sequence[U]], Sequence[T]], items: Sequence[U]) -> list[T]:
-        """`function` gives a result per item, and may call the network as often as it likes, as a sampler does."""
+        """`function` gives a result per item, and may call the network many times, as a sampler does."""
         with self.network.without_dropout():
             return list(function(items))
 

@@ -81,7 +81,7 @@ class AdamW:
         elif broken:
             return
         else:
-            self.executor.weights.gradient.div_(divisor)
+            self.executor.weights.divide_gradient(divisor)
         self.optimizer.step()
         self.executor.weights.refresh()
 

@@ -1,5 +1,6 @@
 """Weights that are spread over the processes with FSDP2: each holds some rows of every tensor."""
 
+import warnings
 from collections import Counter
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -25,6 +26,8 @@ class ShardedWeights(Weights):
 
     def __init__(self, network: Network) -> None:
         self.module, self.device = network, network.device
+        # T5's blocks pass their position bias on, and nothing writes to it.
+        warnings.filterwarnings("ignore", "FSDP2-wrapped module .*T5.* returned a view")
         with network.taking("blockwise"):  # it picks its kernels by trying them, which takes whole weights
             self.units = _shard(network)
         network(lambda *_: None, None)  # FSDP settles its tensors in the first pass
@@ -38,6 +41,7 @@ class ShardedWeights(Weights):
         trained = self.count / sum(p.numel() for p in network.parameters())
         width = self.device.dtype.itemsize
         self.gathered_bytes = (root + 2 * max(blocks, default=0)) * (2 * width + trained * (width + 4))
+        self.gathered_bytes -= root * width  # the plan finds this much in use
 
     def zero_gradient(self) -> None:
         super().zero_gradient()
@@ -64,6 +68,14 @@ class ShardedWeights(Weights):
         """A forward pass leaves the root's weights gathered, for a backward pass that may not come."""
         for unit in self.units:
             unit.reshard()
+
+    @contextmanager
+    def as_in_a_pass(self) -> Iterator[None]:
+        self.units[0].unshard()
+        try:
+            yield
+        finally:
+            self.reshard()
 
     @contextmanager
     def gathered(self) -> Iterator[None]:

@@ -25,6 +25,7 @@ class Weights:
 
     def __init__(self, module: nn.Module, device: Device, keep_float32: frozenset[str] = frozenset()) -> None:
         self.module, self.device = module, device
+        device.admit(module)
         self.parameters = {name: p for name, p in module.named_parameters() if p.requires_grad}
         self.masters: dict[str, torch.Tensor] = {}
         self._hooks = []
@@ -67,6 +68,9 @@ class Weights:
     def gradient_norm(self) -> torch.Tensor:
         return self.gradient.norm(dim=1).norm()  # in two stages: one long float32 sum loses digits
 
+    def divide_gradient(self, divisor: torch.Tensor) -> None:
+        self.gradient.div_(divisor)
+
     def whole(self, name: str, piece: torch.Tensor) -> torch.Tensor:
         """For saving: from each process's part of something shaped like a master, to all of it."""
         return piece
@@ -80,6 +84,11 @@ class Weights:
         for name, master in self.masters.items():
             if master is not self.parameters[name]:
                 self.parameters[name].copy_(master)
+
+    @contextmanager
+    def as_in_a_pass(self) -> Iterator[None]:
+        """Inside, the weights outside the model's blocks can be read."""
+        yield
 
     @contextmanager
     def in_float32(self) -> Iterator[None]:

@@ -152,8 +152,8 @@ def _same_job(recipe: Recipe, team: Team) -> Job:
     found = team.gather((digests, job.base and job.base.revision, job.steps, recipe.seed, recipe.batch_size))
     if odd := [rank for rank, theirs in enumerate(found) if theirs != found[0]]:
         raise DataError(
-            f"Process {odd[0]} has other data, or another model or recipe, than the first. Give every machine "
-            "the same files and command, and make a function that yields rows yield the same ones each time."
+            f"Process {odd[0]} has other data, or another model or recipe, than the first. Give every "
+            "machine the same files and command. A function must yield the same rows each time."
         )
     return job
 
@@ -176,7 +176,7 @@ def _changed_recipe(run: Run, changes: dict[str, Any]) -> Recipe:
         saved["callbacks"] = [name for name in saved["callbacks"] if name not in live]
         if "callbacks" not in changes:
             notice(f"Going on without {', '.join(live)}: pass callbacks to tunery.resume to keep them.")
-    # The hardware is that of the command that resumes. A ceiling for each of several would be too low for one.
+    # The hardware is that of the command that resumes. A ceiling for many may be too low for few.
     if saved.pop("devices", 1) > changes.get("devices", 1):
         saved["memory"] = None
     saved["shard"] = None

@@ -11,11 +11,14 @@ from transformers import BitsAndBytesConfig, PreTrainedModel
 from tunery.core.console import notice, size
 from tunery.core.errors import SettingError
 from tunery.core.imports import require
+from tunery.core.types import Example
 from tunery.devices.brands import Device
 from tunery.loop.executor import Executor
-from tunery.loop.plan import ceiling, make_plan, refuse_if_too_big, weight_bytes
+from tunery.loop.fixed import FixedExecutor
+from tunery.loop.plan import Plan, ceiling, make_plan, refuse_if_too_big, weight_bytes
 from tunery.loop.steps import seed_step
 from tunery.loop.teamwork import ReplicatedExecutor, ShardedExecutor
+from tunery.models.fixed import RecordedWeights
 from tunery.models.freezing import freeze
 from tunery.models.guard import choose_path
 from tunery.models.loading import ModelRef, explained, fit_vocabulary, load_config, set_dropout
@@ -24,13 +27,17 @@ from tunery.models.weights import Weights
 from tunery.run.folder import read_json
 from tunery.run.job import Job
 
-
 _MOST_FOR_WEIGHTS = 0.8
 """Weights that take more of a device than this leave too little for activations, and are sharded."""
 
 
 def assemble(job: Job, device: Device, checkpoint: Path | None = None) -> Executor:
     recipe, team = job.recipe, device.team
+    if device.fixed_shapes and recipe.rewards:
+        raise SettingError(
+            f"device: {recipe.method} generates at every step, and {device.kind} would compile the model "
+            "again for each token. Choose another --device."
+        )
     sharded = team.size > 1 and _wants_sharding(job, device)
     seed_step(recipe.seed, 0)
     model = trainable_model(job, device, checkpoint, sharded)
@@ -39,6 +46,13 @@ def assemble(job: Job, device: Device, checkpoint: Path | None = None) -> Execut
     freeze(model, recipe)
     job.method.base, sample = job.base, job.data.examples(1)
     weights: Weights
+    if device.fixed_shapes:
+        executor = with_fixed_shapes(job, network, job.method.largest(job.longest))
+        notice(
+            f"Training {executor.weights.count:,} weights on {device} for {job.steps:,} steps.\n"
+            f"Plan: rows padded to {executor.width:,} tokens, {executor.plan.describe()}."
+        )
+        return executor
     if sharded:
         from tunery.models.sharding import ShardedWeights  # FSDP takes a second to import
 
@@ -51,10 +65,9 @@ def assemble(job: Job, device: Device, checkpoint: Path | None = None) -> Execut
         _choose_path(job, network, weights)
         job.method.equip(network)
     grown = [job.method.largest(example) for example in sample]
-    plan = make_plan(network, weights, recipe, grown, job.method.largest(job.longest))
+    with weights.as_in_a_pass():
+        plan = make_plan(network, weights, recipe, grown, job.method.largest(job.longest))
     plan = replace(plan, micro_batch_tokens=min(team.gather(plan.micro_batch_tokens)))
-    if sharded:
-        weights.reshard()  # type: ignore[attr-defined]
     parameters = network.stock.num_parameters()
     layout = "padded" if network.path == "plain" else "no padding" + ", shared prefixes" * network.sharing
     where = str(device)
@@ -70,6 +83,15 @@ def assemble(job: Job, device: Device, checkpoint: Path | None = None) -> Execut
         network.compile_blocks()
     kind = ShardedExecutor if sharded else ReplicatedExecutor if team.size > 1 else Executor
     return kind(network, weights, plan)
+
+
+def with_fixed_shapes(job: Job, network: Network, longest: Example) -> FixedExecutor:
+    """On the plain path, and without a memory plan: a pass that is too big fails as it is compiled."""
+    device, recipe = network.device, job.recipe
+    weights = RecordedWeights(network, device, network.float32_layers)
+    job.method.equip(network)
+    plan = Plan(recipe.micro_batch_tokens or device.micro_batch_tokens, len(network.blocks))
+    return FixedExecutor(network, weights, plan, longest, recipe.batch_size)
 
 
 def _choose_path(job: Job, network: Network, weights: Weights) -> None:

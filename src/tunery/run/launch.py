@@ -4,6 +4,7 @@ With `devices`, the caller is the first process, so its callbacks and its displa
 others are fresh interpreters that get the work as a pickle, so the caller's script is never run again.
 """
 
+import io
 import os
 import pickle
 import signal
@@ -15,6 +16,7 @@ import time
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager, suppress
 from pathlib import Path
+from types import FunctionType
 from typing import Any, TypeVar
 
 import cloudpickle
@@ -55,13 +57,28 @@ def on_every_process(
 
 
 def carried(value: Any, name: str) -> bytes:
+    pickler = _Pickler(file := io.BytesIO())
     try:
-        return cloudpickle.dumps(value)
+        pickler.dump(value)
+        return file.getvalue()
     except Exception as error:
         raise SettingError(
             f"{name} cannot be sent to other processes ({error}). "
             "Give a file, or a function as file.py:name, or leave out devices."
         ) from error
+
+
+class _Pickler(cloudpickle.Pickler):
+    """Code from a module that was loaded by its path travels whole, as that of a script or notebook does."""
+
+    def reducer_override(self, value: Any) -> Any:
+        is_code = isinstance(value, type | FunctionType)
+        module = sys.modules.get(value.__module__) if is_code else None
+        if module and hasattr(module, "__file__") and module.__name__ != "__main__":
+            package = module.__name__.partition(".")[0]
+            if not any(finder.find_spec(package, None) for finder in sys.meta_path):
+                cloudpickle.register_pickle_by_value(module)
+        return super().reducer_override(value)
 
 
 def _under_launcher(work: Work[T], team: Team) -> T:
@@ -127,7 +144,7 @@ class _Workers:
 
     @contextmanager
     def watched(self, brand: type[Device]) -> Iterator[None]:
-        """When one ends, end the others. That breaks what this process waits for, or else it is interrupted."""
+        """When one ends, end the others. That breaks what this process waits for; if not, interrupt it."""
         done = threading.Event()
         interruptible = threading.current_thread() is threading.main_thread() and os.name == "posix"
 

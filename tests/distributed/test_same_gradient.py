@@ -1,0 +1,58 @@
+"""N processes = one, for every method, replicated and sharded."""
+
+from functools import partial
+
+import pytest
+from cases import CASES
+from harness import assert_agree
+from teams import Step, launch
+
+from tunery.core.errors import SettingError
+from tunery.devices.team import Team
+
+
+def measure(settings, examples, team):
+    """A step in several uneven passes; then one example, which leaves the other processes without any."""
+    step = Step(team, settings)
+    examples = examples or step.examples  # in RL the law holds on a given rollout
+    return {
+        "examples": examples if team.size == 1 else len(step.examples),
+        "shardable": step.job.method.shardable,
+        "whole step": step.gradient(examples, micro_batch_tokens=2 * examples[0].tokens),
+        "one example": step.gradient(examples[-1:], room=0),
+        "norm": float(step.weights.gradient_norm()),
+    }
+
+
+@pytest.fixture(scope="module")
+def jobs(request, tiny, tmp_path_factory):
+    """The settings of each selected case, and what one process makes of them."""
+    names = {item.callspec.params["name"] for item in request.session.items if item.module is request.module}
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setenv("TUNERY_CACHE", str(tmp_path_factory.mktemp("cache")))
+        settings = {name: CASES[name](tiny, tmp_path_factory.mktemp(name)) for name in sorted(names)}
+        yield {name: (keys, measure(keys, None, Team())) for name, keys in settings.items()}
+
+
+@pytest.fixture(scope="module", params=[2, 3])
+def together(request, jobs):
+    works = {
+        (name, shard): partial(measure, keys | {"shard": shard}, alone["examples"])
+        for name, (keys, alone) in jobs.items()
+        for shard in (False, True)
+    }
+    return launch(request.param, works)
+
+
+@pytest.mark.parametrize("name", CASES)
+@pytest.mark.parametrize("shard", [False, True], ids=["replicated", "sharded"])
+def test_several_processes_give_one_processs_loss_and_gradient(jobs, together, name, shard):
+    alone, (first, *others) = jobs[name][1], together[name, shard]
+    if shard and not alone["shardable"]:
+        assert isinstance(first, SettingError) and "needs whole weights" in str(first)
+        return
+    assert first["examples"] == len(alone["examples"])
+    assert first["norm"] == pytest.approx(alone["norm"], rel=1e-5)
+    for key in ("whole step", "one example"):
+        assert_agree(first[key], alone[key])
+        assert all((other[key][0], other["norm"]) == (first[key][0], first["norm"]) for other in others)
