@@ -41,9 +41,6 @@ class RewardModel(Method):
                 "model: a reward model has one output. Load the live model with "
                 "AutoModelForSequenceClassification and num_labels=1, or give its name."
             )
-        config.id2label, config.label2id, config.problem_type = {0: "reward"}, {"reward": 0}, "regression"
-        if not is_encoder(config):  # the stock decoder finds each text's end by it
-            config.get_text_config().pad_token_id = tokenizer.pad_token_id
         if recipe.lora:
             layers = dict.fromkeys([*recipe.lora.train, *head_layers(config, recipe.trust_remote_code)])
             recipe = recipe.model_copy(update={"lora": recipe.lora.model_copy(update={"train": [*layers]})})
@@ -67,6 +64,10 @@ class RewardModel(Method):
         return prepare(opened, encoder, bad_rows=self.recipe.bad_rows)
 
     def adopt(self, train: Mapping[str, Store]) -> None:
+        config = self.config
+        config.id2label, config.label2id, config.problem_type = {0: "reward"}, {"reward": 0}, "regression"
+        if not is_encoder(config):  # the stock decoder finds each text's end by it
+            config.get_text_config().pad_token_id = self.tokenizer.pad_token_id
         if all(store.account.shape.endswith(JOINED) for store in train.values()):
             self.tokenizer = with_plain_template(self.tokenizer)  # so that it scores texts as it learned to
 

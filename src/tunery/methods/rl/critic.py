@@ -1,6 +1,5 @@
 """The value head, and the credit that the methods with a critic assign."""
 
-from functools import cache
 from typing import Any
 
 import numpy as np
@@ -39,7 +38,6 @@ class Valuing(Network):
         return self.value_head(scaled.to(self.value_head.weight.dtype))[:, 0].float()
 
 
-@cache
 def _with_value_head(kind: type[Network]) -> type[Network]:
     return type(f"Valuing{kind.__name__}", (Valuing, kind), {})
 
