@@ -153,7 +153,8 @@ def test_8_bit_states_and_4_bit_weights_learn_and_resume(tiny, settings, tmp_pat
     assert AutoModelForCausalLM.from_pretrained(run.model).dtype == torch.float32
 
 
-def test_compiled_blocks_give_the_same_gradient(settings, monkeypatch):
+def test_blocks_compile_once_for_all_layers_and_sizes_and_give_the_same_gradient(tiny, settings, monkeypatch):
+    settings["model"] = tiny(num_hidden_layers=8)
     graphs = []
 
     def count(graph, inputs):  # traces as torch.compile does, without the minute that a C++ compiler takes
@@ -168,4 +169,4 @@ def test_compiled_blocks_give_the_same_gradient(settings, monkeypatch):
     assert_agree(rig.gradient(), expected)
     traced = len(graphs)
     assert_agree(rig.gradient(micro_batch_tokens=70), expected)
-    assert 0 < traced == len(graphs)
+    assert 0 < traced == len(graphs) < 8

@@ -40,7 +40,7 @@ def _lean_norm(module: Any) -> Forward | None:
 
 
 def _norm(module: Any, offset: float, epsilon: float, states: torch.Tensor) -> torch.Tensor:
-    if torch.compiler.is_compiling() or not torch.is_grad_enabled():
+    if not torch.is_grad_enabled():
         return type(module).forward(module, states)
     return _RmsNorm.apply(states, module.weight.float() + offset, epsilon)
 
@@ -74,8 +74,6 @@ def _lean_mlp(module: Any) -> Forward | None:
 
 
 def _mlp(module: Any, states: torch.Tensor) -> torch.Tensor:
-    if torch.compiler.is_compiling() or not torch.is_grad_enabled():
-        return type(module).forward(module, states)
     return module.down_proj(_Gate.apply(module.gate_proj(states), module.up_proj(states)))
 
 

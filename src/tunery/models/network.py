@@ -111,6 +111,8 @@ class Network(nn.Module):
 
     def compile_blocks(self) -> None:
         """The blocks share their code, so it is compiled once, and for any number of tokens."""
+        with self.taking("plain"):  # the compiler fuses the stock layers, and would take ours one by one
+            self._lean = {}
         torch._dynamo.config.suppress_errors = True  # what does not compile runs as it is, with a warning
         for block in self.blocks:
             block.compile(dynamic=True)
