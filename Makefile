@@ -3,7 +3,7 @@ BIN := .venv/bin
 INSTALL := $(BIN)/pip install --quiet --constraint constraints.txt
 export HF_HUB_DISABLE_TELEMETRY := 1
 
-.PHONY: install demo test lint constraints
+.PHONY: install demo test test-xla soak lint constraints
 
 install: .venv/.dev
 
@@ -12,6 +12,13 @@ demo: .venv/.core
 
 test: .venv/.dev
 	$(BIN)/pytest --numprocesses 2 --dist loadfile
+
+# torch-xla 2.9 needs torch 2.9, the lowest that tunery supports.
+test-xla: .venv-xla/.ready
+	PJRT_DEVICE=CPU .venv-xla/bin/python -m pytest tests/test_xla.py tests/test_laws.py tests/distributed/test_same_gradient.py
+
+soak: .venv/.dev
+	$(BIN)/python tests/soak.py
 
 lint: .venv/.dev
 	$(BIN)/ruff check
@@ -33,3 +40,8 @@ $(BIN)/python:
 .venv/.dev: pyproject.toml constraints.txt | $(BIN)/python
 	$(INSTALL) --editable '.[dev]'
 	touch $@ .venv/.core
+
+.venv-xla/.ready: pyproject.toml
+	$(PYTHON) -m venv .venv-xla
+	.venv-xla/bin/pip install --quiet torch==2.9.0 torch_xla==2.9.0 pytest --editable .
+	touch $@

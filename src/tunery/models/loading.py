@@ -112,7 +112,8 @@ def load_model(
     if getattr(config.get_text_config(), "attn_logit_softcapping", None):
         options["attn_implementation"] = "eager"  # SDPA has no soft cap
     with explained(ref.name):
-        return auto_class.from_pretrained(ref.name, dtype=dtype, **ref.options, **options)
+        # Hub kernels are remote code, and transformers would fetch them unasked.
+        return auto_class.from_pretrained(ref.name, dtype=dtype, use_kernels=False, **ref.options, **options)
 
 
 def fit_vocabulary(model: PreTrainedModel, tokenizer: Any) -> None:
