@@ -5,7 +5,7 @@ import json
 import tempfile
 from pathlib import Path
 
-from sides import MODEL, hardware, measure, report, step_timer
+from sides import MODEL, fastest, hardware, measure, report, step_timer
 
 
 def run_tunery(recipe: dict, job: dict) -> None:
@@ -73,14 +73,12 @@ def main(script: str, parser: argparse.ArgumentParser, unit: str, recipe, trl_tr
         print(f"{name:34}{rate:8.2f} {unit}/s {result['peak'] / 1e9:5.2f} GB  {label} {shown}", flush=True)
         return rate
 
-    def trl(side: dict, steps: int) -> float:
-        name = f"{'TRL' if steps == job['steps'] else '  trying'}: micro-batch {side['micro_batch']}"
-        return speed(f"{name}, {side['attention']}", job=job | {"steps": steps}, **side)
+    def trl(micro_batch: int, attention: str) -> float:
+        name = f"TRL: micro-batch {micro_batch}, {attention}"
+        return speed(name, job=job, micro_batch=micro_batch, attention=attention)
 
     print(hardware())
     ours = speed("tunery", job=job)
-    sides = [
-        {"micro_batch": size, "attention": kind} for size in job["micro_batches"] for kind in job["attention"]
-    ]
-    best = max(sides, key=lambda side: trl(side, 2)) if len(sides) > 1 else sides[0]
-    print(f"tunery / TRL: {ours / trl(best, job['steps']):.2f} × the speed")
+    print(
+        f"tunery / TRL: {ours / fastest(trl, float, job['micro_batches'], job['attention']):.2f} × the speed"
+    )

@@ -3,8 +3,8 @@
     python benchmarks/dpo.py
 
 Both train all weights on the same pairs in the same order: the file's, shuffled once, as its subsets differ
-in length. The first step is left out of the timing. TRL first tries its settings on two steps, and runs
-with the fastest. Its losses differ a little, as it also trains the line break after each answer.
+in length. The first step is left out of the timing. TRL runs with several settings, and its fastest
+counts. Its losses differ a little, as it also trains the line break after each answer.
 """
 
 import argparse

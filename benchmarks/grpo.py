@@ -4,8 +4,8 @@
     python benchmarks/grpo.py --kl 0     # TRL then skips its reference; tunery still measures the KL
 
 Both train all weights, on groups of 8 at temperature 1, with one update on each rollout and the same
-prompts in file order. The first step is left out of the timing. TRL first tries its settings on two steps,
-and runs with the fastest.
+prompts in file order. The first step is left out of the timing. TRL runs with several settings, and its
+fastest counts.
 """
 
 import argparse

@@ -54,7 +54,7 @@ def main():
     parser.add_argument("--model", default=MODEL)
     parser.add_argument("--device", default="auto")
     parser.add_argument("--precision", default="auto")
-    parser.add_argument("--new-tokens", type=int, default=128)
+    parser.add_argument("--new-tokens", type=int, default=256)
     parser.add_argument(
         "--caches", nargs="*", default=["dynamic", "static"], help="those that generate tries"
     )

@@ -4,8 +4,7 @@
     python benchmarks/sft.py lora banking drone long
 
 Every tool takes 16 examples a step in file order, with an answer-only loss and a constant rate of 1e-4.
-The first step is left out of the timing. The Trainer first tries its settings on a few steps, and runs
-with the fastest.
+The first step is left out of the timing. The Trainer runs with several settings, and its fastest counts.
 """
 
 import argparse
@@ -13,9 +12,10 @@ import csv
 import json
 import tempfile
 import time
+from functools import partial
 from pathlib import Path
 
-from sides import DATA, MODEL, hardware, measure, report, step_timer
+from sides import DATA, MODEL, fastest, hardware, measure, report, step_timer
 
 BATCH = 16
 JOBS = ("gsm8k", "lora", "banking", "drone", "long")
@@ -60,12 +60,18 @@ def prepared(job: str, steps: int):
     return new_job(make_recipe(recipe(job, steps)))
 
 
-def run_peer(tool: str, job: str, steps: int, micro_batch: int, bf16: bool, attention: str = "sdpa") -> None:
+def run_peer(
+    tool: str, job: str, steps: int, micro_batch: int, attention: str, bf16: bool, keep_pages: bool
+) -> None:
     import datasets
     import peft
     import torch
     import transformers
 
+    from tunery.devices.host import keep_freed_pages
+
+    if keep_pages:
+        keep_freed_pages()
     ours = prepared(job, steps)
     parts = [example.parts[0] for step in range(steps) for example in ours.data.examples(step + 1)]
     rows = datasets.Dataset.from_list(
@@ -102,7 +108,7 @@ def run_peer(tool: str, job: str, steps: int, micro_batch: int, bf16: bool, atte
             "save_strategy": "no",
             "report_to": "none",
         }
-        if tool == "trl":
+        if tool == "TRL":
             import trl
 
             settings = trl.SFTConfig(**arguments, max_length=None)
@@ -153,45 +159,41 @@ def rate(result: dict) -> float:
 def show(name: str, result: dict) -> None:
     losses = " ".join(f"{loss:.4f}" for loss in result["loss"])
     print(
-        f"  {name:38}{rate(result):8,.0f} tokens/s {result['peak'] / 1e9:5.2f} GB  losses {losses}",
+        f"  {name:46}{rate(result):8,.0f} tokens/s {result['peak'] / 1e9:5.2f} GB  losses {losses}",
         flush=True,
     )
 
 
 def compare(job: str, options: argparse.Namespace) -> None:
+    from tunery.devices.brands import open_device
+
     print(f"{job}:")
     common = {"job": job, "steps": options.steps}
     ours = measure(__file__, side="tunery", settings=options.settings, **common)
     show("tunery", ours)
-    print(
-        f"  tunery's estimate: {ours['estimate'] / 1e9:.2f} GB, {ours['estimate'] / ours['peak']:.2f} of its peak"
-    )
+    print(f"  estimated {ours['estimate'] / 1e9:.2f} GB, {ours['estimate'] / ours['peak']:.2f} of the peak")
     if job == "long":
         return
-    machine = measure(__file__, side="matmul", **common)
     if job == "gsm8k":
-        reached = machine["flops"] / sum(ours["seconds"][1:])
-        share = reached / machine["rate"]
-        print(
-            f"  tunery does {reached / 1e9:,.0f} GFLOP/s, {share:.0%} of the matmul rate, {machine['rate'] / 1e9:,.0f}"
+        machine = measure(__file__, side="matmul", **common)
+        reached, most = machine["flops"] / sum(ours["seconds"][1:]) / 1e9, machine["rate"] / 1e9
+        print(f"  {reached:,.0f} GFLOP/s, {reached / most:.0%} of the matmul rate of {most:,.0f}")
+
+    def peer(tool: str, micro_batch: int, attention: str, keep_pages: bool = False) -> dict:
+        settings = {"micro_batch": micro_batch, "attention": attention}
+        bf16 = open_device().precision == "bf16"
+        theirs = measure(
+            __file__, side="peer", tool=tool, bf16=bf16, keep_pages=keep_pages, **settings, **common
         )
-    candidates = [
-        {"micro_batch": size, "bf16": machine["bf16"], "attention": attention}
-        for size in options.micro_batches
-        for attention in options.attention
-    ]
-    tried = []
-    for candidate in candidates if len(candidates) > 1 else []:
-        trial = measure(__file__, side="peer", tool="trainer", job=job, steps=2, **candidate)
-        show(f"  trying micro-batch {candidate['micro_batch']}, {candidate['attention']}", trial)
-        tried.append(rate(trial))
-    best = candidates[tried.index(max(tried))] if tried else candidates[0]
-    peers = {"Trainer": {"tool": "trainer", **best}}
+        show(f"{tool}, micro-batch {micro_batch}, {attention}" + ", keeping pages" * keep_pages, theirs)
+        return theirs | {"settings": settings}
+
+    peers = {"Trainer": fastest(partial(peer, "Trainer"), rate, options.micro_batches, options.attention)}
     if job == "gsm8k":
-        peers["TRL"] = {"tool": "trl", "micro_batch": 8, "bf16": machine["bf16"], "attention": "sdpa"}
-    for name, peer in peers.items():
-        theirs = measure(__file__, side="peer", **common, **peer)
-        show(f"{name} (micro-batch {peer['micro_batch']}, {peer['attention']})", theirs)
+        # No setting of the Trainer's, but it shows how much of the gain is the allocator's.
+        peers["Trainer, keeping pages"] = peer("Trainer", **peers["Trainer"]["settings"], keep_pages=True)
+        peers["TRL"] = peer("TRL", 8, "sdpa")
+    for name, theirs in peers.items():
         gap = max(abs(a - b) for a, b in zip(ours["loss"], theirs["loss"], strict=True))
         print(
             f"  tunery / {name}: {rate(ours) / rate(theirs):.2f} × the speed, "

@@ -25,6 +25,13 @@ def measure(script: str, **options: object) -> dict:
     return json.loads(found[-1].removeprefix(_MARK))
 
 
+def fastest(run, speed, micro_batches: list[int], attentions: list[str]) -> dict:
+    """A peer's best result of `run(micro_batch, attention)`: each size, then each attention at the best."""
+    results = {size: run(size, attentions[0]) for size in micro_batches}
+    size = max(results, key=lambda size: speed(results[size]))
+    return max([results[size], *(run(size, attention) for attention in attentions[1:])], key=speed)
+
+
 def report(**result: object) -> None:
     """Hand a side's result to `measure`, with its peak memory in bytes: the GPU's, or else the process's."""
     import torch
@@ -35,7 +42,7 @@ def report(**result: object) -> None:
 
 
 def step_timer():
-    """A Trainer callback whose `seconds` are each step's wall time, and whose `losses` are the logged ones."""
+    """A Trainer callback that collects each step's wall time in `seconds`, and its loss in `losses`."""
     from transformers import TrainerCallback
 
     class StepTimer(TrainerCallback):
