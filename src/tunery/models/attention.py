@@ -69,6 +69,8 @@ def _attend(
     # Small enough to slip through the guard's tolerance, so they are refused by name.
     if others.get("s_aux") is not None or others.get("position_bias") is not None:
         raise NotImplementedError("its attention has sinks or a position bias")
+    if getattr(layer, "attn_temperature_tuning", False):  # Llama 4, and only thousands of tokens in
+        raise NotImplementedError("its attention is scaled by a token's place in the row")
     scale = query.shape[-1] ** -0.5 if scaling is None else scaling
     return attention_mask(layer, query, key, value, scale, softcap, dropout), None
 

@@ -15,7 +15,11 @@ from tunery.models.batch import Batch
 @cache
 def _kernel(function: Callable[..., Any], device: str) -> Callable[..., Any]:
     # Uncompiled, both build the whole score matrix: that is only for checking the logic on a CPU.
-    return function if device == "cpu" else torch.compile(function, dynamic=True)
+    if device == "cpu":
+        return function
+    # Rules, modes and short rows each compile anew, and past this limit torch would run them uncompiled.
+    torch._dynamo.config.recompile_limit = max(64, torch._dynamo.config.recompile_limit)
+    return torch.compile(function, dynamic=True)
 
 
 class FlexAttention:

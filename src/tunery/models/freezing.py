@@ -1,5 +1,6 @@
 """Freezing weights by name, and thawing them on a schedule."""
 
+import re
 from collections.abc import Iterable
 from fnmatch import fnmatchcase
 
@@ -11,6 +12,7 @@ from tunery.settings.recipe import Recipe
 
 def freeze(model: nn.Module, recipe: Recipe) -> None:
     """Freeze what never trains. What thaws later needs its master and its memory from the start."""
+    _freeze_other_senses(model)
     if recipe.freeze and not {p for p in model.parameters() if p.requires_grad} - _frozen(model, recipe, 1):
         raise SettingError("freeze leaves no weight to train at the first step. Name fewer layers.")
     for parameter in _frozen(model, recipe, max(recipe.unfreeze, default=0)):
@@ -23,6 +25,15 @@ def thaw(model: nn.Module, trained: Iterable[nn.Parameter], recipe: Recipe, step
         frozen = _frozen(model, recipe, step)
         for parameter in trained:
             parameter.requires_grad_(parameter not in frozen)
+
+
+def _freeze_other_senses(model: nn.Module) -> None:
+    """Text gives image and audio layers no gradient. They would only decay, and fill the optimizer."""
+    for body in model.modules():
+        layers = dict(body.named_children())
+        for name, layer in layers.items():
+            if "language_model" in layers and re.search("vision|visual|audio|multi_modal", name):
+                layer.requires_grad_(False)
 
 
 def _frozen(model: nn.Module, recipe: Recipe, step: int) -> set[nn.Parameter]:

@@ -2,57 +2,72 @@
 
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
-from itertools import product
 from typing import Any, NamedTuple
 
 import numpy as np
 import torch
 
+from tunery.core.console import notice
 from tunery.core.types import Example, Ids, Tokens
 from tunery.devices.brands import is_out_of_memory
 from tunery.models.batch import sort_key
+from tunery.models.loading import has_dropout
 from tunery.models.network import Network, Path
 from tunery.models.weights import Weights
 
 TOLERANCE = {"fp32": (1e-4, 1e-3), "fp16": (1e-2, 0.1), "bf16": (3e-2, 0.25)}
 """The relative difference that rounding explains, in the losses and in the gradient."""
 
+_LEAK = "its layers carry state from one document to the next"
+_MUTED, _HEARD = [0, 2], [1, 3, 4]
+"""Of the probe's sequences, the muted lie just before a new document and just before a new branch."""
+
 
 def choose_path(network: Network, weights: Weights, sample: Sequence[Example]) -> str | None:
     """Put the network on the fastest path that agrees with the stock model. If none does, say why."""
     paths: list[Path] = ["blockwise"] if network.fast else []
-    if paths and network.device.flex_attention and not network.dropout:
+    if paths and network.device.flex_attention and not has_dropout(network.model, adapters=False):
         paths.insert(0, "flex")
     reason = None
     network.take("plain")
     with network.without_dropout(), torch.enable_grad():
-        # In 16 bits, rounding now and then spoils a gradient. A fault spoils it on other tokens too.
-        for path, attempt in product(paths, range(1 if network.device.precision == "fp32" else 3)):
-            probe = _probe_examples(sample[attempt % len(sample)].parts[0].ids, attempt)
-            expected = _trial(network, weights, probe)
-            try:
-                with network.taking(path):
-                    reason = _difference(network, expected, _trial(network, weights, probe))
-            except Exception as error:
-                if is_out_of_memory(error):
-                    raise
-                reason = f"it does not run without padding ({type(error).__name__}: {str(error)[:120]})"
-            if reason is None:
+        for path in paths:
+            if (reason := _objection(network, weights, sample, path)) is None:
                 network.take(path)
                 break
+            if path == "flex":
+                notice(f"Flex attention is not used, which costs speed: {reason}.")
+    return reason
+
+
+def _objection(network: Network, weights: Weights, sample: Sequence[Example], path: Path) -> str | None:
+    # In 16 bits, rounding now and then spoils a gradient. A fault spoils it on other tokens too.
+    for attempt in range(1 if network.device.precision == "fp32" else 3):
+        probe = _probe_examples(sample[attempt % len(sample)].parts[0].ids, attempt)
+        expected = _trial(network, weights, probe)
+        try:
+            with network.taking(path):
+                reason = _difference(network, expected, _trial(network, weights, probe))
+        except Exception as error:
+            if is_out_of_memory(error):
+                raise
+            return f"it does not run without padding ({type(error).__name__}: {str(error)[:120]})"
+        if reason in (None, _LEAK):  # no rounding explains a leak
+            break
     return reason
 
 
 def _probe_examples(ids: Ids, offset: int) -> list[Example]:
-    """A few short sequences, two of which branch from one prefix.
+    """A few short sequences, the last three of which branch from one prefix.
 
     They are cut from the data and open as it does: on random tokens, a real model's 16-bit gradient can be
     off by several times its size.
     """
-    stream = np.resize(ids[1:], 40 + offset)[offset:]
+    stream = np.resize(ids[1:], 46 + offset)[offset:]
     sequences = [np.concatenate([ids[:1], piece]) for piece in np.split(stream[:30], [13, 21])]
     sequences.sort(key=sort_key)
-    sequences.append(np.concatenate([sequences[-1][:6], stream[30:]]))
+    twins = [np.concatenate([sequences[-1][:6], piece]) for piece in np.split(stream[30:], 2)]
+    sequences[-1:] = sorted([sequences[-1], *twins], key=sort_key)
     return [Example((Tokens(ids, (np.arange(len(ids)) > 0).astype(np.float32)),)) for ids in sequences]
 
 
@@ -63,10 +78,10 @@ class _Trial(NamedTuple):
 
 
 def _trial(network: Network, weights: Weights, probe: list[Example]) -> _Trial:
-    """The first example's loss is left out, so any gradient at its tokens has leaked from another's."""
+    """The muted examples' losses are left out, so any gradient at their tokens has leaked from another's."""
     batch = network.lay_out(probe)
     with _embeddings(network) as embedded:
-        losses = network(type(network).probe, batch)[1:]
+        losses = network(type(network).probe, batch)[_HEARD]
     weights.zero_gradient()
     (losses.mean() / 16).backward()
     at_tokens = embedded[0].grad
@@ -74,9 +89,9 @@ def _trial(network: Network, weights: Weights, probe: list[Example]) -> _Trial:
     # The paths lay tokens out differently, so the gradients at tokens are compared as one sum.
     gradients = [at_tokens.float().sum((0, 1))]
     gradients += [_thinned(master.grad) for master in weights.masters.values() if master.grad is not None]
-    first, *others = (branch.places for branch in batch.branches)
-    own = batch.tensor(np.setdiff1d(first, np.concatenate(others)))
-    return _Trial(losses.detach().float(), gradients, bool(at_tokens[0, own].any()))
+    muted, heard = (np.concatenate([batch.branches[i].places for i in some]) for some in (_MUTED, _HEARD))
+    leaks = network.path != "plain" and bool(at_tokens[0, batch.tensor(np.setdiff1d(muted, heard))].any())
+    return _Trial(losses.detach().float(), gradients, leaks)
 
 
 def _thinned(gradient: torch.Tensor) -> torch.Tensor:
@@ -87,7 +102,7 @@ def _thinned(gradient: torch.Tensor) -> torch.Tensor:
 def _difference(network: Network, expected: _Trial, found: _Trial) -> str | None:
     loss_tolerance, gradient_tolerance = TOLERANCE[network.device.precision]
     if found.leaks:
-        return "its layers carry state from one document to the next"
+        return _LEAK
     error = _relative([expected.losses], [found.losses])
     if not error <= loss_tolerance:
         return f"its loss without padding differs from the stock model's by {error:.2g}"

@@ -18,6 +18,7 @@ from transformers import AutoConfig, AutoTokenizer, PreTrainedConfig, PreTrained
 from transformers.utils import cached_file
 
 from tunery.checkpoints.saving import ADAPTER_CONFIG, HEAD_CONFIG, PROCESSOR_FILES
+from tunery.core.console import warn
 from tunery.core.errors import ModelError, TuneryError
 from tunery.devices.brands import is_out_of_memory
 
@@ -52,7 +53,7 @@ def locate(
     elif path.exists() or not re.fullmatch(r"\w[\w.-]*(/\w[\w.-]*)?", name):
         raise ModelError(f"model: {name} is not a folder. Give a model's folder, a run folder or a hub id.")
     else:
-        with explained(name):
+        with explained(f"{name} at revision {revision}" if revision else name):
             commit = huggingface_hub.HfApi().resolve_revision(
                 name, revision=revision, local_files_only=huggingface_hub.is_offline_mode()
             )
@@ -71,7 +72,7 @@ def locate(
 def load_config(ref: ModelRef) -> PreTrainedConfig:
     with explained(ref.name):
         if not ref.base:
-            return AutoConfig.from_pretrained(ref.name, **ref.options)
+            return _as_language_model(AutoConfig.from_pretrained(ref.name, **ref.options))
         config = load_config(ref.base)
         if file := ref.file(HEAD_CONFIG):
             head = json.loads(file.read_bytes())
@@ -80,6 +81,16 @@ def load_config(ref: ModelRef) -> PreTrainedConfig:
             config.problem_type = head["problem_type"]
             config.get_text_config().pad_token_id = head["pad_token_id"]
         return config
+
+
+def _as_language_model(config: PreTrainedConfig) -> PreTrainedConfig:
+    """`transformers` lists some multimodal models, such as Gemma 3, as causal ones, and others not."""
+    kind = type(config)
+    if hasattr(config, "vision_config") and not config.is_encoder_decoder:
+        multimodal = transformers.MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING
+        if kind in multimodal and kind not in transformers.MODEL_FOR_CAUSAL_LM_MAPPING:
+            transformers.AutoModelForCausalLM.register(kind, multimodal[kind], exist_ok=True)
+    return config
 
 
 def load_tokenizer(ref: ModelRef) -> Any:
@@ -93,6 +104,9 @@ def load_tokenizer(ref: ModelRef) -> Any:
         raise ModelError(f"{ref.name} has no tokenizer files. Name a tokenizer with --tokenizer.")
     tokenizer.processor_files = {name: path.read_bytes() for name, path in found.items() if path}
     return tokenizer
+
+
+_NO_NEW_HEAD = re.compile(r"\.\d+\.|embed|^lm_head\.weight$")
 
 
 def load_model(
@@ -113,7 +127,16 @@ def load_model(
         options["attn_implementation"] = "eager"  # SDPA has no soft cap
     with explained(ref.name):
         # Hub kernels are remote code, and transformers would fetch them unasked.
-        return auto_class.from_pretrained(ref.name, dtype=dtype, use_kernels=False, **ref.options, **options)
+        model, found = auto_class.from_pretrained(
+            ref.name, dtype=dtype, use_kernels=False, output_loading_info=True, **ref.options, **options
+        )
+    # A new head is expected. Anything else that `transformers` makes up spoils the model without a sign.
+    if lacking := sorted(key for key in found["missing_keys"] if _NO_NEW_HEAD.search(key)):
+        warn(
+            f"{ref.name} lacks {len(lacking)} of the weights that its config.json describes, such as "
+            f"{lacking[0]}. They start at random, so check that the files are complete and belong together."
+        )
+    return model
 
 
 def fit_vocabulary(model: PreTrainedModel, tokenizer: Any) -> None:
@@ -146,19 +169,23 @@ def set_dropout(owner: PreTrainedConfig | torch.nn.Module, rate: float) -> None:
             if isinstance(value, PreTrainedConfig):
                 set_dropout(value, rate)
             elif (
-                _DROPOUT.search(key) and type(value) in (int, float) and (rate == 0 or "layerdrop" not in key)
+                _DROPOUT.search(key)
+                and type(value) in (int, float)
+                and value != rate  # some configs allow only the integer 0
+                and (rate == 0 or "layerdrop" not in key)
             ):
                 setattr(part, key, rate)
 
 
-def has_dropout(model: torch.nn.Module) -> bool:
+def has_dropout(model: torch.nn.Module, adapters: bool = True) -> bool:
     return any(
         (isinstance(module, torch.nn.Dropout) and module.p > 0)
         or any(
             _DROPOUT.search(key) and isinstance(rate, float) and rate > 0
             for key, rate in vars(module).items()
         )
-        for module in model.modules()
+        for name, module in model.named_modules()
+        if adapters or "lora_dropout" not in name
     )
 
 
@@ -195,4 +222,6 @@ def _cause(error: BaseException) -> str:
         return "it is no folder here and not in the cache, and the hub cannot be reached."
     if "trust_remote_code" in str(error):
         return "it runs code of its own. Read that code, then allow it with --trust-remote-code."
+    if "ignore_mismatched_sizes" in str(error):
+        return "its weights do not have the shapes that its config.json describes."
     return str(error).strip().partition("\n")[0] or type(error).__name__

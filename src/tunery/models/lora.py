@@ -24,9 +24,10 @@ def add_lora(model: PreTrainedModel, lora: Lora, task: str, base: "ModelRef", to
     layers = [names[layer] for layer in (embeddings, head) if layer is not None]
     for setting, wanted in (("targets", lora.targets or []), ("train", lora.train)):
         for target in wanted:
-            if target != "all-linear" and not any(
-                f".{name}".endswith(f".{target}") for name in names.values()
-            ):
+            found = [module for module, name in names.items() if f".{name}".endswith(f".{target}")]
+            if setting == "targets":  # a block of layers cannot be adapted as one
+                found = [module for module in found if list(module.parameters(recurse=False))]
+            if target != "all-linear" and not found:
                 leaves = {
                     name.rpartition(".")[2] for module, name in names.items() if hasattr(module, "weight")
                 }
@@ -40,12 +41,19 @@ def add_lora(model: PreTrainedModel, lora: Lora, task: str, base: "ModelRef", to
     rows = dict.fromkeys(by_row[:1] if tied else by_row, tokens)  # a tied head follows the embeddings
     # PEFT cannot adapt all of a Mamba block's layers, and knows which it can.
     everything = None if "mamba" in model.config.model_type else "all-linear"
+    # Some routers of experts are linear layers by class alone: they return the experts that they chose.
+    routers = [
+        name
+        for module, name in names.items()
+        if isinstance(module, torch.nn.Linear) and type(module).__name__.endswith("Router")
+    ]
     config = peft.LoraConfig(
         task_type=task,
         r=lora.rank,
         lora_alpha=lora.alpha,
         lora_dropout=lora.dropout,
         target_modules=everything if lora.targets in (None, ["all-linear"]) else lora.targets,
+        exclude_modules=routers or None,
         modules_to_save=whole or None,
         trainable_token_indices=rows or None,
     )
