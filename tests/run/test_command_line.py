@@ -8,7 +8,7 @@ from tiny_models import write_jsonl
 import tunery
 from tunery.cli.flags import recipe_values
 from tunery.cli.main import _parser, main
-from tunery.settings.loading import as_plain, fields, make_recipe, merge
+from tunery.settings.loading import as_plain, fields, make_recipe, merge, read_yaml
 
 
 def parse(*words, file=None):
@@ -64,10 +64,32 @@ def test_every_recipe_key_is_a_documented_flag(capsys):
         (["--template-args.enable_thinking", "false"], "template_args", {"enable_thinking": False}),
         (["--data", "a.csv", "[bc].csv"], "data", [{"path": "a.csv"}, {"path": "[bc].csv"}]),
         (["--data.limit", "5", "--data", "a.csv"], "data", [{"path": "a.csv", "limit": 5}]),
+        (["--data", "a", "b", "--data.limit", "5"], "data", [{"path": name, "limit": 5} for name in "ab"]),
+        (["--new-tokens", "[TOOL]"], "new_tokens", ["[TOOL]"]),
+        (["--new-tokens", "[a, b]"], "new_tokens", ["a", "b"]),
+        (["--template-args.day", "2026-01-02"], "template_args", {"day": "2026-01-02"}),
     ],
 )
 def test_flags_become_recipe_keys(words, key, value):
     assert parse(*words)[key] == value
+
+
+@pytest.mark.parametrize(
+    ("words", "sets"),
+    [
+        (["--eval.data", "x/a.csv", "b.csv"], {"a": {"path": "x/a.csv"}, "b": {"path": "b.csv"}}),
+        (["--eval.data", "a", "--eval.data", "x/a"], {"a": {"path": "a"}, "a-2": {"path": "x/a"}}),
+        (["--eval.data.a-b", "x", "--eval.data.a-b.limit", "3"], {"a-b": {"path": "x", "limit": 3}}),
+    ],
+)
+def test_every_evaluation_file_becomes_a_set(words, sets):
+    assert parse(*words)["eval"]["data"] == sets
+
+
+def test_a_recipe_has_no_octal_numbers_or_times_of_day(tmp_path):
+    (tmp_path / "recipe.yaml").write_text("model: m\ndata: d\nsteps: 010\nrevision: 0123456\nout: 12:30\n")
+    recipe = make_recipe(read_yaml(tmp_path / "recipe.yaml"))
+    assert (recipe.steps, recipe.revision, recipe.out) == (10, "0123456", "12:30")
 
 
 def test_flags_win_over_the_file_key_by_key():
@@ -91,6 +113,8 @@ def test_flags_win_over_the_file_key_by_key():
         ("schedule: cos", "schedule: 'cos' should be 'constant', 'linear' or 'cosine'"),
         ("steps: 1\nepochs: 1", "steps or epochs"),
         ("quantize: 4bit", "needs LoRA"),
+        ("lora: 8", "lora: 8 should be a section, with keys such as lora.rank"),
+        ("labels: [yes, no]", "text only in quotes"),
         ("lr: 1\nlr: 2", "recipe.yaml:4: 'lr' is set twice"),
         ("lora:\n\trank: 1", "recipe.yaml:4"),
     ],

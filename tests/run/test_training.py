@@ -195,6 +195,8 @@ def test_no_input_exceeds_the_models_positions_when_the_tokenizer_sets_no_limit(
         ({"eval": {"best": "loss"}}, SettingError, "eval.best needs"),
         ({"callbacks": ["missing.py:f"]}, SettingError, "callbacks: cannot load missing.py"),
         ({"model": "no/such/folder"}, ModelError, "not a folder"),
+        ({"tokenizer": True}, SettingError, "tokenizer: True is not"),
+        ({"eval": {"holdout": 0.2, "data": {"holdout": chat_rows(2)}}}, SettingError, "Rename yours"),
         ({"data": "missing.jsonl"}, DataError, "missing.jsonl"),
     ],
 )

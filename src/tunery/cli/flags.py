@@ -7,7 +7,7 @@ from typing import Any
 
 import yaml
 
-from tunery.settings.loading import fields
+from tunery.settings.loading import fields, parse_yaml
 
 _PREFIX = "recipe:"
 _TEXT = re.compile(r"(typing\.)?(Optional\[)?(Annotated\[)?(<class ')?str\b")
@@ -29,19 +29,15 @@ def add_recipe_flags(parser: argparse.ArgumentParser, arguments: Sequence[str], 
                 f"--no-{flag[2:]}", action="store_const", const="false", help=argparse.SUPPRESS, **options
             )
         else:
-            many = (
-                {"nargs": "+", "action": "extend"} if re.search(r"^(list|tuple)|\| list|\[list", kind) else {}
-            )
+            listed = key == "eval.data" or re.search(r"^(list|tuple)|\| list|\[list", kind)
+            many = {"nargs": "+", "action": "extend"} if listed else {}
             choices = "|".join(re.findall(r"'([\w-]+)'", kind)) if kind.startswith("typing.Literal") else ""
             group.add_argument(flag, metavar=choices or "VALUE", help=shown, **options, **many)  # type: ignore[arg-type]
         known |= {flag, f"--no-{flag[2:]}"}
     for flag in dict.fromkeys(word.partition("=")[0] for word in arguments if re.match(r"--\w", word)):
         if flag not in known:
-            section, dot, name = flag[2:].rpartition(".")
             # The name of an evaluation set is the user's own, hyphens and all.
-            key = (
-                section.replace("-", "_") + dot + (name if section == "eval.data" else name.replace("-", "_"))
-            )
+            key = flag[2:] if flag.startswith("--eval.data.") else flag[2:].replace("-", "_")
             group.add_argument(
                 flag, nargs="*", dest=_PREFIX + key, default=argparse.SUPPRESS, help=argparse.SUPPRESS
             )
@@ -64,12 +60,12 @@ def recipe_values(parsed: argparse.Namespace) -> dict[str, Any]:
 def _value(key: str, word: str) -> Any:
     """Numbers stay text for the recipe to convert, so that a column or file named 007 keeps its name."""
     if (
-        word.startswith(("{", "["))
+        re.match(r"\{|\[([]\"']|.*[,:])", word)  # a list or a mapping, which the token [SEP] is not
         or word.lower() in ("true", "false", "null")
         or key.startswith("template_args.")
     ):
         try:
-            return yaml.safe_load(word)
+            return parse_yaml(word)
         except yaml.YAMLError:
             pass  # a glob, say
     return word

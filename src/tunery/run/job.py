@@ -8,7 +8,7 @@ from itertools import chain, islice
 from pathlib import Path
 
 from tunery.core.console import notice, warn
-from tunery.core.errors import ModelError, TuneryError
+from tunery.core.errors import ModelError, SettingError, TuneryError
 from tunery.core.types import Example
 from tunery.data.feed import DataFeed, split
 from tunery.data.overlap import overlap
@@ -44,6 +44,8 @@ class Job:
         if fraction := self.recipe.eval.holdout:
             for name, store in self.stores["train"].items():
                 held_out = HELD_OUT if len(train) == 1 else f"{HELD_OUT}-{name}"
+                if held_out in evaluation:
+                    raise SettingError(f"eval.data: eval.holdout names its set '{held_out}'. Rename yours.")
                 train[name], evaluation[held_out] = split(
                     store, fraction, self.recipe.seed, self.method.running_text
                 )

@@ -6,7 +6,7 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
-from transformers import PreTrainedConfig
+from transformers import PreTrainedConfig, PreTrainedTokenizerBase
 
 from tunery.core.console import notice, warn
 from tunery.core.errors import SettingError
@@ -66,7 +66,10 @@ def _find_tokenizer(recipe: Recipe, base: ModelRef | None) -> Any:
         return load_tokenizer(
             ModelRef(str(folder), None, trust) if only_files else find_model(name, None, trust)
         )
-    return getattr(name, "tokenizer", name)  # a processor holds one
+    tokenizer = getattr(name, "tokenizer", name)  # a processor holds one
+    if not isinstance(tokenizer, PreTrainedTokenizerBase):
+        raise SettingError(f"tokenizer: {name!r:.60} is not a hub id, a folder or a transformers tokenizer.")
+    return tokenizer
 
 
 def _resolve(recipe: Recipe, kind: type[Method], limit: int | None) -> Recipe:

@@ -2,7 +2,9 @@
 
 import difflib
 import os
-from typing import Any
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Any, TypeGuard
 
 from pydantic import Field, NonNegativeInt, PositiveFloat, PositiveInt
 
@@ -70,9 +72,21 @@ def as_source(value: Any) -> Any:
     )
 
 
-def as_sources(value: Any) -> list[Any]:
+def lists_sources(value: Any) -> TypeGuard[Sequence[Any]]:
     """Tell a list of sources from a list of rows, which is one source."""
     listed = isinstance(value, list | tuple) and len(value) > 0
-    if listed and all(isinstance(item, str | os.PathLike) or describes_source(item) for item in value):
-        return [as_source(item) for item in value]
-    return [as_source(value)]
+    return listed and all(isinstance(item, str | os.PathLike) or describes_source(item) for item in value)
+
+
+def as_sources(value: Any) -> list[Any]:
+    return [as_source(item) for item in (value if lists_sources(value) else [value])]
+
+
+def by_name(sources: Sequence[Any]) -> dict[str, Any]:
+    """Each source under its `name`, or else its file's."""
+    named: dict[str, Any] = {}
+    for source in map(dict, as_sources(sources)):
+        path = source["path"]
+        name = source.get("name") or (Path(path).stem if isinstance(path, str | os.PathLike) else "eval")
+        named[f"{name}-{len(named) + 1}" if name in named else name] = source
+    return named

@@ -13,7 +13,7 @@ from pydantic import BaseModel, ValidationError
 from pydantic.fields import FieldInfo
 
 from tunery.core.errors import SettingError
-from tunery.settings.data import Source
+from tunery.settings.data import Source, lists_sources
 from tunery.settings.recipe import Recipe
 
 LIVE = "<live "
@@ -32,12 +32,25 @@ class _Loader(yaml.SafeLoader):
         return super().construct_mapping(node, deep)
 
 
+def _number(loader: _Loader, node: Any) -> Any:
+    """YAML would read 010 as 8 and 12:30 as 750. As text, they suit a name and a number alike."""
+    if re.match(r"0\d|.*:", node.value):
+        return node.value
+    return loader.construct_yaml_int(node) if node.tag.endswith("int") else loader.construct_yaml_float(node)
+
+
 _Loader.add_constructor("tag:yaml.org,2002:timestamp", _Loader.construct_yaml_str)
+_Loader.add_constructor("tag:yaml.org,2002:int", _number)
+_Loader.add_constructor("tag:yaml.org,2002:float", _number)
+
+
+def parse_yaml(text: str | bytes) -> Any:
+    return yaml.load(text, _Loader)
 
 
 def read_yaml(path: Path) -> dict[str, Any]:
     try:
-        values = yaml.load(path.read_bytes(), _Loader)
+        values = parse_yaml(path.read_bytes())
     except OSError as error:
         raise SettingError(f"Cannot read the recipe {path}: {error.strerror}.") from error
     except yaml.MarkedYAMLError as error:
@@ -67,9 +80,12 @@ def merge(base: Mapping[str, Any], changes: Mapping[str, Any]) -> dict[str, Any]
 
 def _put(target: dict[str, Any], keys: list[str], value: Any) -> None:
     key, old = keys[0], target.get(keys[0])
-    if len(keys) > 1:
+    if len(keys) > 1 and keys[1] in Source.model_fields and lists_sources(old) and len(old) > 1:
+        target[key] = [merge({"one": source}, {".".join(["one", *keys[1:]]): value})["one"] for source in old]
+    elif len(keys) > 1:
         if keys[1] in Source.model_fields:  # --data FILE --data.limit 10
-            old = old[0] if isinstance(old, list) and len(old) == 1 else old
+            old = old[0] if lists_sources(old) else old
+            old = old.model_dump(exclude_unset=True) if isinstance(old, Source) else old
             old = old if old is None or isinstance(old, dict) else {"path": old}
         target[key] = merge(old if isinstance(old, dict) else {}, {".".join(keys[1:]): value})
     elif isinstance(old, dict) and isinstance(value, dict) and key != "data":
@@ -117,6 +133,10 @@ def _explain(key: str, problems: list[Any]) -> str:
         return f"Unknown setting '{key}'. {_suggest(key)}"
     if first["type"] == "missing":
         return f"'{key}' is required. Give --{key}, or put it in the recipe."
+    if first["type"] == "model_type" and (inner := [k for k in _known_keys() if k.startswith(f"{key}.")]):
+        return f"{key}: {first['input']!r:.80} should be a section, with keys such as {inner[0]}."
+    if first["type"] == "string_type" and isinstance(first["input"], bool):
+        return f"{key}: yes, no, on, off, true and false are text only in quotes."
     messages = dict.fromkeys(re.sub("^(Value error, |Input )", "", problem["msg"]) for problem in problems)
     return f"{key}: {first['input']!r:.80} {', or '.join(messages)}." if key else f"{', '.join(messages)}."
 

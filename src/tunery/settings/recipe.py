@@ -14,7 +14,7 @@ from pydantic import (
 )
 
 from tunery.settings.base import Function, Many, Named, Section, Text
-from tunery.settings.data import Reading, Source, as_source, as_sources
+from tunery.settings.data import Reading, Source, as_source, as_sources, by_name, lists_sources
 from tunery.settings.hardware import Hardware
 from tunery.settings.rl import RewardSettings
 from tunery.settings.text import TextSettings
@@ -46,7 +46,7 @@ class Save(Section):
 
 class Eval(Section):
     data: dict[str, Source] = {}
-    """A set to evaluate on, or several by name."""
+    """A set to evaluate on, or several, as a list or by name."""
     holdout: Fraction | None = None
     """The share of the training data to evaluate on instead of training on it."""
     every: Every | None = None
@@ -69,7 +69,9 @@ class Eval(Section):
     @field_validator("data", mode="before")
     @classmethod
     def _name_sets(cls, value: Any) -> Any:
-        if not isinstance(value, dict) or "path" in value:
+        if lists_sources(value):
+            value = by_name(value)
+        elif not isinstance(value, dict) or "path" in value:
             value = {} if value is None else {"eval": value}
         return {name: as_source(source) for name, source in value.items()}
 
