@@ -44,7 +44,11 @@ def test_live_objects_train_on_two_processes_and_the_run_goes_on_in_three(job, e
     model, seen = AutoModelForCausalLM.from_pretrained(job["model"]), []
     before = model.lm_head.weight.detach().clone()
     live = {"model": model, "data": chat_rows(7), "callbacks": [seen.append, stop_at(2)]}
-    live["eval"] = {"data": chat_rows(2), "metrics": [lambda answers: [1.0] * len(answers)], "samples": 0}
+    live["eval"] = {
+        "data": chat_rows(2),
+        "metrics": [lambda completions: [1.0] * len(completions)],
+        "samples": 0,
+    }
     run = tunery.train(**job | live, max_new_tokens=2, devices=2, shard=True, out=tmp_path / "run")
     assert [step.number for step in seen] == [1, 2]
     assert type(model).__name__ == "LlamaForCausalLM" and not model.lm_head.weight.equal(before)
@@ -54,7 +58,7 @@ def test_live_objects_train_on_two_processes_and_the_run_goes_on_in_three(job, e
 def test_what_cannot_be_sent_is_named_before_any_process_starts(job, tmp_path):
     lock = threading.Lock()
     with pytest.raises(SettingError, match=r"^eval cannot be sent to other processes .*file\.py:name"):
-        tunery.train(**job, eval={"metrics": [lambda answers: lock]}, devices=2, out=tmp_path / "run")
+        tunery.train(**job, eval={"metrics": [lambda completions: lock]}, devices=2, out=tmp_path / "run")
 
 
 def test_the_command_starts_its_processes_and_saves_once_on_sigterm(job, expected, tmp_path):

@@ -231,7 +231,6 @@ class Cpu(Device):
     kind = "cpu"
     micro_batch_tokens = 1024
     fused_optimizer = True
-    compile_repaid_at = 2e14
     backend = "gloo"
 
     @classmethod

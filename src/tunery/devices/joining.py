@@ -18,7 +18,7 @@ import torch.distributed as dist
 
 from tunery.core.console import silence
 from tunery.core.errors import SettingError
-from tunery.devices.brands import Device
+from tunery.devices.brands import BRANDS, Device
 from tunery.devices.team import Team
 
 # The others wait while one process prepares data or uploads a model. One that dies is noticed at once.
@@ -63,8 +63,9 @@ def _first_host(nodes: str) -> str:
 
 
 @cache
-def join_launcher(place: Place, brand: type[Device]) -> Team:
+def join_launcher(place: Place, kind: str) -> Team:
     """The team lasts as long as the process, so a script can train several times."""
+    brand = BRANDS[kind]
     if not dist.is_initialized():
         dist.init_process_group(brand.backend, place.address, rank=place.rank, world_size=place.size)
         atexit.register(lambda: team.broken or not dist.is_initialized() or dist.destroy_process_group())

@@ -32,6 +32,9 @@ class FixedExecutor(Executor):
         super().__init__(network, weights, plan)
         self.most, self.width, self.parts, self._warned = most, 0, 0, False
         self._make_room([longest])
+        # A method may lay a batch out again, as mlm does to score it.
+        loose: Any = network.lay_out
+        vars(network)["lay_out"] = lambda examples: FixedBatch(loose(examples), self.width)
 
     def batches(self, examples: Sequence[Example]) -> Iterator[tuple[list[int], Batch]]:
         self._make_room(examples)
@@ -85,13 +88,15 @@ class FixedExecutor(Executor):
             self.width = max(longest, width if not limit or width + 2 <= limit else 0, self.width)
         self.parts = max([self.parts, *(len(example.parts) for example in examples)])
 
-    def _lay_out(self, examples: Sequence[Example], real: int) -> FixedBatch:
+    def _lay_out(self, examples: Sequence[Example], real: int) -> Batch:
         def filled(example: Example) -> Example:
             first = example.parts[0]
             blank = Tokens(first.ids[:1], first.weights[:1] * 0, first.context)
             return replace(example, parts=(*example.parts, *[blank] * (self.parts - len(example.parts))))
 
-        return FixedBatch(self.network.lay_out([filled(example) for example in examples]), self.width, real)
+        batch: Any = self.network.lay_out([filled(example) for example in examples])
+        batch.real = real
+        return batch
 
 
 def _number(value: torch.Tensor | float) -> float:

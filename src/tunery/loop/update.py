@@ -57,6 +57,8 @@ class AdamW:
         if not any(self.objective.count(example) for example in examples):
             return {"loss": 0.0, "grad_norm": 0.0, "lr": rate}
         thaw(self.executor.network.model, self.executor.weights.parameters.values(), self.recipe, step)
+        if self.fused and not self.optimizer.state:
+            self._make_state()
         while True:
             means = self.executor.backward(self.objective, examples, self.scale)
             norm = self.executor.weights.gradient_norm() / self.scale
@@ -71,6 +73,12 @@ class AdamW:
         if self.scaled and step % _SCALE_DOUBLES_EVERY == 0:
             self.scale *= 2
         return {"loss": metrics.pop("loss"), "grad_norm": float(norm), "lr": rate, **metrics}
+
+    def _make_state(self) -> None:
+        """A step that is skipped, so that the first real one already has the run's peak of memory."""
+        self.executor.weights.zero_gradient()
+        self.optimizer.found_inf = torch.ones((), device=self.executor.network.device.torch)
+        self.optimizer.step()
 
     def _apply(self, rate: float, norm: torch.Tensor, broken: torch.Tensor) -> None:
         divisor = self.scale * (norm / (self.recipe.clip or math.inf)).clamp(min=1)

@@ -45,7 +45,7 @@ def on_every_process(
             f"devices: {brand.kind} trains in one process. Start only one, or use --device cpu."
         )
     if place:
-        return _under_launcher(work, join_launcher(place, brand))
+        return _under_launcher(work, join_launcher(place, brand.kind))
     if devices > brand.count():
         raise SettingError(
             f"devices: {devices} were asked for, and {brand.count()} {brand.kind} devices are visible. "
