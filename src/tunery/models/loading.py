@@ -128,7 +128,7 @@ def load_model(
     with explained(ref.name):
         # Hub kernels are remote code, and transformers would fetch them unasked.
         model, found = auto_class.from_pretrained(
-            ref.name, dtype=dtype, use_kernels=False, output_loading_info=True, **ref.options, **options
+            ref.name, dtype=dtype, use_kernels=False, **ref.options, **options | {"output_loading_info": True}
         )
     # A new head is expected. Anything else that `transformers` makes up spoils the model without a sign.
     if lacking := sorted(key for key in found["missing_keys"] if _NO_NEW_HEAD.search(key)):
@@ -136,7 +136,7 @@ def load_model(
             f"{ref.name} lacks {len(lacking)} of the weights that its config.json describes, such as "
             f"{lacking[0]}. They start at random, so check that the files are complete and belong together."
         )
-    return model
+    return (model, found) if options.get("output_loading_info") else model  # type: ignore[return-value]
 
 
 def fit_vocabulary(model: PreTrainedModel, tokenizer: Any) -> None:
