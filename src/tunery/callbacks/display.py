@@ -2,9 +2,12 @@
 
 import time
 from collections import deque
+from collections.abc import Iterator
 from datetime import timedelta
 
+from rich.console import RenderableType
 from rich.progress import BarColumn, MofNCompleteColumn, Progress, TextColumn
+from rich.text import Text
 
 from tunery.core.console import console, notice, size
 from tunery.core.observer import Observer
@@ -14,19 +17,25 @@ _NOT_LISTED = {"event", "step", "epoch", "lr", "grad_norm", "examples", "tokens"
 _SECONDS_BETWEEN_LINES = 2
 
 
+class _Bars(Progress):
+    """The figures have a line of their own: beside the bar, 80 columns would squeeze out the step."""
+
+    def get_renderables(self) -> Iterator[RenderableType]:
+        yield from super().get_renderables()
+        yield from (
+            Text(status, no_wrap=False, overflow="fold")
+            for task in self.tasks
+            if (status := task.fields["status"])
+        )
+
+
 class Display(Observer):
     def __init__(self, done: int, total: int) -> None:
         self.total = total
         self.recent: deque[Event] = deque(maxlen=20)
         self.printed = float("-inf")
         columns = TextColumn("{task.description}", markup=False), BarColumn(16), MofNCompleteColumn()
-        self.bar = Progress(
-            *columns,
-            TextColumn("{task.fields[status]}", markup=False),
-            console=console,
-            disable=not console.is_terminal,
-            redirect_stdout=False,
-        )
+        self.bar = _Bars(*columns, console=console, disable=not console.is_terminal, redirect_stdout=False)
         self.training = self.bar.add_task("Training", total=total, completed=done, status="")
         self.evaluating = self.bar.add_task("Evaluating", visible=False, status="")
         self.bar.start()
