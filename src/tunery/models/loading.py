@@ -136,7 +136,7 @@ def load_model(
             f"{ref.name} lacks {len(lacking)} of the weights that its config.json describes, such as "
             f"{lacking[0]}. They start at random, so check that the files are complete and belong together."
         )
-    return (model, found) if options.get("output_loading_info") else model  # type: ignore[return-value]
+    return (model, found) if options.get("output_loading_info") else model
 
 
 def fit_vocabulary(model: PreTrainedModel, tokenizer: Any) -> None:

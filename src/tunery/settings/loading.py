@@ -39,7 +39,7 @@ def _number(loader: _Loader, node: Any) -> Any:
     return loader.construct_yaml_int(node) if node.tag.endswith("int") else loader.construct_yaml_float(node)
 
 
-_Loader.add_constructor("tag:yaml.org,2002:timestamp", _Loader.construct_yaml_str)
+_Loader.add_constructor("tag:yaml.org,2002:timestamp", lambda _, node: node.value)
 _Loader.add_constructor("tag:yaml.org,2002:int", _number)
 _Loader.add_constructor("tag:yaml.org,2002:float", _number)
 
@@ -168,7 +168,8 @@ def as_plain(value: Any) -> Any:
     if value is None:
         return None
     if inspect.isfunction(value) and value.__module__ != "__main__" and value.__qualname__.isidentifier():
+        name = value.__name__
         file = Path(value.__code__.co_filename)  # a script is left out, as loading it would run it
-        if file.is_file() and file.suffix == ".py" and value.__globals__.get(value.__name__) is value:
-            return f"{file.resolve()}:{value.__name__}"
+        if file.is_file() and file.suffix == ".py" and value.__globals__.get(name) is value:
+            return f"{file.resolve()}:{name}"
     return f"{LIVE}{getattr(value, '__name__', type(value).__name__)}>"
