@@ -52,7 +52,7 @@ class FlexAttention:
         if dropout:
             raise NotImplementedError("flex attention has no dropout")
         capped = (lambda score, *_: softcap * torch.tanh(score / softcap)) if softcap else None
-        attend: Callable[..., Any] = (
+        attend: Any = (
             flex_attention if torch.compiler.is_compiling() else _kernel(flex_attention, query.device.type)
         )
         return attend(query, key, value, capped, self.mask, scale, enable_gqa=True).transpose(1, 2)
