@@ -8,5 +8,5 @@ max_length: 256
 batch_size: 8
 lr: 3e-4
 warmup: 5
-steps: 45  # of the 508 in an epoch
-eval: {holdout: 0.004, every: 15, best: perplexity}
+steps: 30  # of the 508 in an epoch
+eval: {holdout: 0.004, every: 10, best: perplexity}

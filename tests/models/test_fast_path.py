@@ -146,9 +146,9 @@ def test_the_guard_catches_the_faintest_leak_between_documents(rig, tiny, precis
 
 
 @pytest.mark.parametrize("precision", ["bf16", "fp16"])
-@pytest.mark.parametrize("lora", [None, {"rank": 4}])
-def test_16_bit_runs_keep_float32_masters_of_trained_weights_only(rig, precision, lora):
-    exact, job = rig("llama", lora=lora), rig("llama", lora=lora, precision=precision)
+@pytest.mark.parametrize(("family", "lora"), [("llama", None), ("qwen", None), ("llama", {"rank": 4})])
+def test_16_bit_runs_keep_float32_masters_of_trained_weights_only(rig, precision, family, lora):
+    exact, job = rig(family, lora=lora), rig(family, lora=lora, precision=precision)
     assert job.network.path != "plain"
     assert {p.dtype for p in job.network.parameters()} == {job.network.device.dtype}
     assert {master.dtype for master in job.weights.masters.values()} == {torch.float32}

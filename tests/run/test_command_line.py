@@ -112,6 +112,7 @@ def test_flags_win_over_the_file_key_by_key():
         ("steps: true", "steps: True"),
         ("schedule: cos", "schedule: 'cos' should be 'constant', 'linear' or 'cosine'"),
         ("steps: 1\nepochs: 1", "steps or epochs"),
+        ("memory: 6", "memory: 6 needs a unit"),
         ("quantize: 4bit", "needs LoRA"),
         ("lora: 8", "lora: 8 should be a section, with keys such as lora.rank"),
         ("labels: [yes, no]", "text only in quotes"),
@@ -130,7 +131,7 @@ def test_train_and_resume_from_a_recipe_saved_on_windows(job, tmp_path, capsys, 
     text = "".join(f"{key}: {value}\r\n" for key, value in job.items())
     (tmp_path / "recipe.yaml").write_bytes(text.encode(encoding))
     assert main(["train", str(tmp_path / "recipe.yaml"), "--steps", "1"]) == 0
-    assert main(["resume", job["out"], "--steps", "2"]) == 0
+    assert main(["resume", job["out"], "--steps", "2", "--devices", "1"]) == 0
     printed = capsys.readouterr()
     assert "step 2/2  loss" in printed.err and "tokens/s" in printed.err and "\x1b" not in printed.err
     assert str(tunery.Run(job["out"]).model) in printed.out

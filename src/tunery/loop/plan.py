@@ -2,6 +2,7 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
+from typing import Any
 
 import numpy as np
 import torch
@@ -86,7 +87,7 @@ def refuse_if_too_big(
     need = others + activations + weight_bytes(parameters, recipe, device)
     if need <= limit:
         return
-    leaner = {
+    leaner: dict[str, dict[str, Any]] = {
         "--optimizer adamw8bit": {"optimizer": "adamw8bit"},
         "LoRA (--lora.rank 16)": {"lora": recipe.lora or True},
         "4-bit LoRA (--lora.rank 16 --quantize 4bit)": {"lora": recipe.lora or True, "quantize": "4bit"},
@@ -156,7 +157,7 @@ def _saved_per_token(network: Network) -> float:
         saved[tensor.untyped_storage().data_ptr()] = tensor.untyped_storage()
 
     batch = network.lay_out([example])
-    with torch.autograd.graph.saved_tensors_hooks(note, lambda nothing: nothing):  # type: ignore[arg-type,return-value]
+    with torch.autograd.graph.saved_tensors_hooks(note, lambda nothing: nothing):
         network(type(network).probe, batch)
     for parameter in network.parameters():
         if not hasattr(parameter, "to_local"):  # a shard has no storage of its own, and is never saved

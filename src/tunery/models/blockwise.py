@@ -9,6 +9,7 @@ from typing import Any
 
 import numpy as np
 import torch
+from numpy.typing import ArrayLike
 
 from tunery.models.attention import Rule
 from tunery.models.batch import Batch, round_up
@@ -59,11 +60,11 @@ def _blocks(batch: Batch, dtype: torch.dtype, rule: Rule) -> Iterator[_Block]:
             count = min(BLOCK, length - start)
             depths = torch.arange(start, start + round_up(count, _STEP)).clamp(max=length - 1)
             allowed = rule(depths[:, None], torch.arange(length)[None]).expand(len(depths), length).numpy()
-            seen = _span(allowed.any(0))
+            seen = _span(np.any(allowed, axis=0))
             places = branch.places[seen]
             spare = round_up(len(places), _STEP) - len(places)
             allowed = np.pad(allowed[:, seen], ((0, 0), (0, spare)))
-            masked = _span(~allowed.all(0))
+            masked = _span(~np.all(allowed, axis=0))
             runs = np.split(places, np.flatnonzero(np.diff(places) != 1) + 1)
             first = int(branch.places[start])
             bias = np.where(allowed[:, None, masked], np.float32(0), np.float32("-inf"))
@@ -76,7 +77,7 @@ def _blocks(batch: Batch, dtype: torch.dtype, rule: Rule) -> Iterator[_Block]:
             )
 
 
-def _span(flags: np.ndarray) -> slice:
+def _span(flags: ArrayLike) -> slice:
     where = np.flatnonzero(flags)
     return slice(int(where[0]), int(where[-1]) + 1) if len(where) else slice(0, 0)
 

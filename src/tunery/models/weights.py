@@ -140,6 +140,8 @@ def empty(module: nn.Module) -> None:
 
 
 def _hand_over(master: torch.Tensor, parameter: torch.Tensor) -> None:
-    assert master.grad is not None and parameter.grad is not None
+    if parameter.grad is None:  # a kernel has added straight into the master's
+        return
+    assert master.grad is not None
     master.grad.add_(parameter.grad.float() if parameter.grad.is_sparse else parameter.grad)
     parameter.grad = None

@@ -177,7 +177,7 @@ def _changed_recipe(run: Run, changes: dict[str, Any]) -> Recipe:
         if "callbacks" not in changes:
             notice(f"Going on without {', '.join(live)}: pass callbacks to tunery.resume to keep them.")
     # The hardware is that of the command that resumes. A ceiling for many may be too low for few.
-    if saved.pop("devices", 1) > changes.get("devices", 1):
+    if saved.pop("devices", 1) > make_recipe(merge(saved, changes)).devices:
         saved["memory"] = None
     saved["shard"] = None
     if saved["device"] != "auto" and not BRANDS[saved["device"]].present():

@@ -13,7 +13,7 @@ from tunery.loop.steps import seed_step
 from tunery.models.guard import choose_path
 from tunery.models.loading import ModelRef, fit_vocabulary, load_config
 from tunery.models.weights import Weights
-from tunery.run.assembly import trainable_model
+from tunery.run.assembly import trainable_model, with_fixed_shapes
 from tunery.run.job import Job
 
 
@@ -23,12 +23,14 @@ def assemble_for_scoring(job: Job, device: Device, checkpoint: Path | None) -> E
     seed_step(recipe.seed, 0)  # a new head starts as it did in training
     network = job.method.network(_model(job, device, checkpoint).requires_grad_(False), device).eval()
     network.share_prefixes = recipe.share_prefixes
+    job.method.base, firsts = job.base, [examples[0] for examples in job.sets["eval"].values()]
+    if device.fixed_shapes:
+        return with_fixed_shapes(job, network, firsts[0])
     weights = Weights(network, device, network.float32_layers)
-    if reason := choose_path(network, weights, [examples[0] for examples in job.sets["eval"].values()]):
+    if reason := choose_path(network, weights, firsts):
         notice(f"This model takes the plain path, on padded batches: {reason}.")
     if not recipe.packing:
         network.take("plain")
-    job.method.base = job.base
     job.method.equip(network)
     return Executor(network, weights, Plan(recipe.micro_batch_tokens or device.micro_batch_tokens))
 

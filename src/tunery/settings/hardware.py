@@ -2,7 +2,7 @@
 
 from typing import Literal
 
-from pydantic import ByteSize, PositiveInt
+from pydantic import ByteSize, PositiveInt, field_validator
 
 from tunery.settings.base import Section
 
@@ -25,4 +25,11 @@ class Hardware(Section):
     micro_batch_tokens: PositiveInt | None = None
     """The most tokens in one forward pass. It changes speed and memory only. Default: planned."""
     compile: bool | None = None
-    """Use torch.compile. Default: where the run is long enough to repay it."""
+    """Use torch.compile. Default: on a GPU, where the run is long enough to repay it."""
+
+    @field_validator("memory")
+    @classmethod
+    def _has_unit(cls, value: int | None) -> int | None:
+        if value is not None and value < 100_000:
+            raise ValueError("needs a unit, as in 6GB")
+        return value
