@@ -3,9 +3,10 @@ import pytest
 from harness import EXACT, Rig, assert_agree
 from stock import last_eval, stock_gradient
 from tiny_models import make_framing_tokenizer, write_prose
-from transformers import pipeline
+from transformers import AutoModel, pipeline
 
 import tunery
+from tunery.core.errors import ModelError
 from tunery.core.types import Example, Tokens
 from tunery.methods.mlm import Masker
 
@@ -64,3 +65,13 @@ def test_evaluation_hides_the_same_tokens_each_time_and_the_model_fills_masks(ti
     assert last_eval(trained)["eval/loss"] < trained.metrics[0]["metrics"]["eval/loss"]
     assert last_eval(again) == pytest.approx(last_eval(trained), rel=1e-4)
     assert len(pipeline("fill-mask", str(trained.model), device="cpu")("red<mask>", top_k=2)) == 2
+
+
+def test_a_missing_head_is_warned_of_and_refused_under_lora(tiny, tmp_path, capsys):
+    for part in (AutoModel.from_pretrained(tiny("bert")), make_framing_tokenizer("bert")):
+        part.save_pretrained(tmp_path / "body")
+    settings = {"model": tmp_path / "body", "data": write_prose(tmp_path / "a.txt", 9), "max_length": 24}
+    Rig(**settings)
+    assert "no masked-language head" in capsys.readouterr().err
+    with pytest.raises(ModelError, match="without LoRA"):
+        Rig(**settings, lora=True)

@@ -11,8 +11,10 @@ from functools import cached_property
 from typing import Any
 
 import numpy as np
+import torch
 from transformers import PreTrainedConfig, PreTrainedModel
 
+from tunery.core.console import warn
 from tunery.core.errors import ModelError, SettingError
 from tunery.core.types import Example, Tokens
 from tunery.data.feed import DataFeed
@@ -24,6 +26,7 @@ from tunery.methods.sft import Sft
 from tunery.methods.text import with_holdout
 from tunery.models.batch import Batch
 from tunery.models.encoder import MaskedNetwork, is_encoder
+from tunery.models.loading import ModelRef
 from tunery.settings.data import Source
 from tunery.settings.recipe import Recipe
 
@@ -94,6 +97,20 @@ class Mlm(Sft):
 
     def adopt(self, train: Mapping[str, Store]) -> None:
         self.recipe = with_holdout(self.recipe, train)
+
+    def load(self, ref: ModelRef, dtype: torch.dtype, **options: Any) -> PreTrainedModel:
+        """Sentence encoders and classifiers are published without the head, which then starts at random."""
+        if ref.base:
+            return super().load(ref, dtype, **options)
+        model, report = super().load(ref, dtype, output_loading_info=True, **options)
+        if any(not name.startswith(f"{model.base_model_prefix}.") for name in report["missing_keys"]):
+            if self.recipe.lora:
+                raise ModelError(
+                    f"{ref.name} has no masked-language head, and an adapter cannot hold a new one. "
+                    "Train it without LoRA."
+                )
+            warn(f"{ref.name} has no masked-language head, so it gets one with random weights.")
+        return model
 
     def configure(self, model: PreTrainedModel) -> None:
         """A masked model does not generate."""
