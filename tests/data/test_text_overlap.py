@@ -3,7 +3,8 @@ import pytest
 
 from tunery.core.types import Example, Tokens
 from tunery.data import overlap as overlap_module
-from tunery.data.overlap import overlap
+from tunery.data.overlap import cached_overlap, overlap
+from tunery.data.store import Store, Writer
 
 TEXT = np.random.default_rng(0).integers(2, 300, 40_000, np.int32)
 
@@ -36,3 +37,21 @@ def test_short_documents_count_when_training_has_the_same_ones():
 def test_a_large_evaluation_set_is_sampled(monkeypatch):
     monkeypatch.setattr(overlap_module, "_SAMPLE_TOKENS", 8000)
     assert overlap(in_blocks(TEXT[:20_000], 64), in_blocks(TEXT, 40)) == pytest.approx(0.5, abs=0.1)
+
+
+def test_a_second_start_reads_no_training_text_unless_either_side_changed(tmp_path, monkeypatch):
+    def stored(name, ids):
+        (tmp_path / name).mkdir()
+        with Writer(tmp_path / name / "text.arrow") as writer:
+            for example in in_blocks(ids, 100):
+                writer.add(example)
+            writer.finish(name="text", digest="", shape="", rows=1, files=[])
+        return Store(tmp_path / name / "text.arrow")
+
+    first, other = stored("a", TEXT[:1000]), stored("b", TEXT[5000:6000])
+    held_out, unseen = in_blocks(TEXT[500:1500], 100), in_blocks(TEXT[2000:3000], 100)
+    cases = [([(first, 10)], held_out), ([(first, 7)], held_out), ([(first, 10)], unseen)]
+    cases.append(([(other, 10), (first, 6)], held_out))
+    assert [cached_overlap(*case) for case in cases] == [0.5, 0.2, 0, 0.1]
+    monkeypatch.delattr(overlap_module, "overlap")
+    assert [cached_overlap(*case) for case in cases] == [0.5, 0.2, 0, 0.1]

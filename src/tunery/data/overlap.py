@@ -1,17 +1,40 @@
 """How much of an evaluation text was also trained on."""
 
+import hashlib
 from collections.abc import Iterable, Iterator, Sequence
+from contextlib import suppress
+from itertools import chain, islice
 
 import numpy as np
 from numpy.typing import NDArray
 
+from tunery.checkpoints.staging import write_text
+from tunery.core.errors import StorageError
 from tunery.core.types import Example, Ids, Tokens
 from tunery.data.feed import permutation
+from tunery.data.store import Store
 
 _WINDOW = 32  # tokens in a row that count as the same text rather than a common phrase
 _SAMPLE_TOKENS = 2**18
 _SCAN_TOKENS = 2**16
 _SIEVE_BITS = 22
+
+
+def cached_overlap(train: Sequence[tuple[Store, int]], held_out: Sequence[Example]) -> float:
+    """`overlap` with the first so many examples of each store, which only a first start has to read.
+
+    The stores lie in the data cache, where a folder is named after its content.
+    """
+    key = hashlib.sha256(repr([(store.path.parent.name, count) for store, count in train]).encode())
+    for ids in _sample(held_out):
+        key.update(len(ids).to_bytes(8) + ids.tobytes())
+    file = train[0][0].path.with_name(f"overlap-{key.hexdigest()[:32]}.txt")
+    with suppress(OSError, ValueError):
+        return float(file.read_bytes())
+    share = overlap(chain.from_iterable(islice(store, count) for store, count in train), held_out)
+    with suppress(OSError, StorageError):  # a cache may be read-only
+        write_text(file, repr(share))
+    return share
 
 
 def overlap(train: Iterable[Example], held_out: Sequence[Example]) -> float:
