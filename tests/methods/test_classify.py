@@ -245,3 +245,11 @@ def test_correlations_equal_scipys():
     assert measured(Task("regression", ("value",)), map(str, true), predicted) == pytest.approx(
         {"pearson": stats.pearsonr(true, predicted)[0], "spearman": stats.spearmanr(true, predicted)[0]}
     )
+
+
+def test_single_texts_for_a_model_of_pairs_are_warned_of(tiny, capsys):
+    pairs = [row | {"text_pair": "dog"} for row in labelled_rows(3)]
+    job(tiny("bert"), pairs, eval={"data": pairs[:2]})
+    assert "Warning" not in capsys.readouterr().err
+    job(tiny("bert"), pairs, eval={"data": labelled_rows(3)})
+    assert "has single texts" in capsys.readouterr().err

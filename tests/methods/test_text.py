@@ -121,6 +121,7 @@ def test_held_out_rows_keep_their_columns(tiny):
         ("gpt2", [{"a": "x", "b": "1"}, {"a": "y", "b": "2"}], {"columns": {"label": "b"}}, "classify"),
         ("bert", [{"tweet": f"cat {i}", "mood": i % 2} for i in range(4)], {}, "classify"),
         ("gpt2", [{"prompt": "Say", "chosen": "cat", "rejected": "dog"}], {}, "dpo"),
+        ("bert", [{"prompt": "Say", "chosen": "cat", "rejected": "dog"}], {}, "reward"),
         ("gpt2", chat_rows(2), {"rewards": [lambda prompts, completions, **_: [0.0] * len(prompts)]}, "grpo"),
     ],
 )
@@ -145,3 +146,17 @@ def test_the_method_follows_from_the_data_and_the_model(
 def test_a_method_that_does_not_suit_the_model_is_refused(family, method, way_out, tiny):
     with pytest.raises(SettingError, match=way_out):
         job(tiny(family), chat_rows(2), method=method)
+
+
+def test_real_prose_needs_only_a_model_and_data(tiny, shared, tmp_path, capsys):
+    """The start of each file. One of the Russian ones is in cp1251, and WikiText has markup."""
+    texts = []
+    for path in [*sorted((shared / "russian").iterdir()), shared / "wikitext2" / "valid.txt"]:
+        start = b"".join(path.read_bytes().splitlines(keepends=True)[:30])
+        (tmp_path / path.name).write_bytes(start)
+        texts.append(start.decode("cp1251" if "cp1251" in path.name else "utf-8-sig").replace("\r\n", "\n"))
+    found = job(tiny("gpt2"), tmp_path)
+    (store,) = found.stores["train"].values()
+    read = found.method.tokenizer.decode([i for example in store for part in example.parts for i in part.ids])
+    assert found.recipe.method == "text" and sorted(read.split("<|im_end|>")[:-1]) == sorted(texts)
+    assert "1251" in capsys.readouterr().err.replace("_cp1251", "")

@@ -63,6 +63,8 @@ class Expected:
     keep_columns: bool
     token_types: bool
     reads_last_token: bool
+    lines: bool
+    """Whether the rows are a text file's lines, whose line breaks are no part of the text."""
 
 
 @dataclass(frozen=True)
@@ -126,7 +128,10 @@ class LabelledEncoder:
 
     def _read(self, row: Row) -> _Read | Dropped | Malformed:
         try:
-            fields = apply_format(self._format, row.fields)
+            fields = row.fields
+            if self._expected.lines:
+                fields = {"text": fields["text"].removesuffix("\n")}
+            fields = apply_format(self._format, fields)
             if fields is None:
                 return Dropped(row.file, row.line, "`format` returned None")
             if isinstance(fields, str) or not self._roles:

@@ -26,6 +26,8 @@ def choose_method(
         return "grpo", "the recipe has rewards"
     table = next((rows for rows in opened if not rows.running_text), None)
     if table is None:
+        if has_head(config):
+            return "classify", "the model is a classifier"
         if is_encoder(config):
             return "mlm", "the data is running text and the model is a masked one"
         return "text", "the data is running text"
@@ -39,14 +41,15 @@ def choose_method(
     if given & {"label", "text_pair"}:
         return "classify", "`columns` names a classifier's columns"
     if given & {"chosen", "rejected"} or ("completion" not in given and {"chosen", "rejected"} <= columns):
+        if has_head(config) or is_encoder(config):
+            return "reward", "the rows have a chosen and a rejected answer, and the model writes no text"
         return "dpo", "the rows have a chosen and a rejected answer"
-    if is_encoder(config) and len(names) <= 1:
-        return "mlm", "the rows are bare texts and the model is a masked one"
-    if is_encoder(config) or has_head(config):
-        return (
-            "classify",
-            f"the data is a table and the model is {'a classifier' if has_head(config) else 'an encoder'}",
-        )
+    if has_head(config):
+        return "classify", "the model is a classifier"
+    if is_encoder(config):
+        if len(names) <= 1:
+            return "mlm", "the rows are bare texts and the model is a masked one"
+        return "classify", "the data is a table and the model is an encoder"
     # Instruction data often has a category too, which is not what it is for.
     roles = Columns(shapes.ROLES, None).match(names).keys()
     answered = {"messages", "input_ids", "instances"} & roles or {"prompt", "completion"} <= roles

@@ -11,7 +11,7 @@ import torch
 from torch.nn import functional
 from transformers import PreTrainedConfig, PreTrainedModel
 
-from tunery.core.console import notice
+from tunery.core.console import notice, warn
 from tunery.core.errors import DataError, ModelError, SettingError
 from tunery.core.metric import Metric
 from tunery.core.types import Example
@@ -68,6 +68,7 @@ class Classify(Method):
     def __init__(self, recipe: Recipe, tokenizer: Any, config: PreTrainedConfig) -> None:
         super().__init__(recipe, tokenizer, config)
         self._class_names: list[Sequence[str]] = []
+        self._trained_on: set[str] = set()
         self._own = _own_task(config) if has_head(config) or not isinstance(recipe.model, str) else None
         if self._own:  # a classifier can be evaluated as it is, with no training data to adopt
             self.objective = LabelLoss(self._own)
@@ -100,12 +101,17 @@ class Classify(Method):
             self.keeps_columns(evaluation),
             token_types=getattr(self.config, "type_vocab_size", 0) > 1,
             reads_last_token=not is_encoder(self.config),
+            lines=opened.running_text,
         )
         encoder = LabelledEncoder(self.tokenizer, recipe, source, expected)
-        return prepare(opened, encoder, bad_rows=recipe.bad_rows)
+        store = prepare(opened, encoder, bad_rows=recipe.bad_rows)
+        if self._trained_on and (kind := _input_kind(store)) not in self._trained_on:
+            warn(f"{store.name} has {kind}, and the model is trained on none. Check --columns.text_pair.")
+        return store
 
     def adopt(self, train: Mapping[str, Store]) -> None:
         recipe, config = self.recipe, self.config
+        self._trained_on = set(map(_input_kind, train.values()))
         task = (
             Task(recipe.task, tuple(recipe.labels)) if recipe.task and recipe.labels else self._detect(train)
         )
@@ -179,6 +185,10 @@ class Classify(Method):
 
     def metrics(self) -> dict[str, Metric]:
         return super().metrics() | label_metrics(self.objective.task)
+
+
+def _input_kind(store: Store) -> str:
+    return "pairs" if "labelled pairs (" in store.account.shape else "single texts"
 
 
 def _own_task(config: PreTrainedConfig) -> Task:
