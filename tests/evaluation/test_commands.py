@@ -7,7 +7,7 @@ import pytest
 import torch
 import transformers
 from harness import DEVICE, EXACT
-from tiny_models import TEMPLATE, chat_rows, write_jsonl
+from tiny_models import TEMPLATE, chat_rows, write_jsonl, write_prose
 
 import tunery
 from tunery.cli.main import main
@@ -135,6 +135,9 @@ def test_a_lora_run_from_live_objects_is_scored_from_its_folder(tiny, tmp_path):
         ("eval RUN --metrics blue", "Did you mean bleu"),
         ("eval RUN --system other", "Give --data"),
         ("eval RUN --lora.rank 3", "fixed by the run"),
+        ("eval RUN --labels b a", "fixed by the run"),
+        ("eval RUN --eval.holdout 0.5", "fixed by the run"),
+        ("eval RUN --documents line", "Give --data"),
         ("eval RUN --to RUN/model/answers", "into the model"),
         ("eval RUN --to RUN/metrics.jsonl", "would be replaced"),
         ("eval RUN --data.limit none", "data.limit"),
@@ -183,6 +186,14 @@ def test_a_long_chat_forgets_its_oldest_turns(tiny, asked, monkeypatch):
     assert 200 < len(asked[-1]) <= 252
 
 
+def test_a_refused_prompt_leaves_the_chat_as_it_was(tiny):
+    conversation = chat.Conversation(str(tiny()), None, 0, {"max_new_tokens": 1, **EXACT})
+    conversation.reply("red")
+    with pytest.raises(tunery.TuneryError, match="Shorten it"):
+        conversation.reply("x" * 300)
+    assert [message["role"] for message in conversation.history] == ["user", "assistant"]
+
+
 def test_a_model_without_a_template_continues_each_bare_line(tiny, tmp_path, asked, monkeypatch):
     folder = shutil.copytree(tiny(), tmp_path / "base", ignore=shutil.ignore_patterns("*.jinja"))
     monkeypatch.setattr("sys.stdin", io.StringIO("red cat\nblue dog\n"))
@@ -200,6 +211,40 @@ def test_a_classifier_is_scored_as_a_run_and_as_a_model_but_cannot_chat(tiny, tm
     assert_as_in_training([found | {"step": 4}], run, [4])
     assert {line["prediction"] for line in read_jsonl(tmp_path / "found.jsonl")} <= {"a", "b"}
     assert main(["chat", str(model), "--prompt", "red"]) == 2
+    assert "cannot chat" in capsys.readouterr().err
+
+    # Bare texts are predicted as the labelled rows were, and by the trained model alone.
+    expected = [pytest.approx(line["probability"], 1e-4) for line in read_jsonl(tmp_path / "found.jsonl")]
+    (tmp_path / "bare.txt").write_text("".join(f"{row['text']}\n" for row in rows[:5]))
+    for target in (run, model):
+        (found,) = tunery.evaluate(
+            target, data=tmp_path / "bare.txt", untrained=True, to=tmp_path / "bare.jsonl", **EXACT
+        )
+        assert found["metrics"] == {}
+        assert [line["probability"] for line in read_jsonl(tmp_path / "bare.jsonl")] == expected
+
+
+@pytest.mark.parametrize("family", ["gpt2", "bert"])
+def test_a_run_on_running_text_is_scored_within_the_models_limit(family, tiny, tmp_path, capsys):
+    data = write_prose(tmp_path / "a.txt", 40)
+    run = train(tiny(family), tmp_path, data=data, columns=None, eval={"data": data})
+    assert_as_in_training(tunery.evaluate(run, untrained=True, **EXACT), run, [0, 4])
+    assert_as_in_training(tunery.evaluate(run, data={"eval": data}, max_length=999, **EXACT), run, [4])
+    assert "the model has 256 positions" in capsys.readouterr().err
+
+
+def test_an_encoder_decoder_run_is_scored_and_chats_as_it_was_trained(tiny, tmp_path, asked, monkeypatch):
+    run = train(tiny("t5"), tmp_path, system="red:")
+    assert_as_in_training(tunery.evaluate(run, **EXACT), run, [4])
+    monkeypatch.setattr("sys.stdin", io.StringIO(f"{ROWS[8]['ask']}\n{ROWS[9]['ask']}\n"))
+    assert main(["chat", str(run.path), *FLAGS]) == 0
+    tokenizer = transformers.AutoTokenizer.from_pretrained(run.model)
+    assert [ids.tolist() for ids in asked] == [tokenizer(f"red:\n{r['ask']}").input_ids for r in ROWS[8:10]]
+
+
+def test_an_encoder_without_a_head_cannot_chat(tiny, capsys, tmp_path):
+    transformers.AutoModel.from_pretrained(tiny("bert")).save_pretrained(tmp_path)
+    assert main(["chat", str(tmp_path), "--prompt", "red"]) == 2
     assert "cannot chat" in capsys.readouterr().err
 
 

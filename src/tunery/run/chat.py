@@ -15,6 +15,8 @@ from tunery.data.seq2seq import with_source_template
 from tunery.data.tokenizer import has_own_template, prepare_tokenizer, with_plain_template
 from tunery.devices.brands import open_device
 from tunery.evaluation.answering import stop_ids
+from tunery.models.classifier import has_head
+from tunery.models.encoder import is_encoder
 from tunery.models.loading import fit_vocabulary, load_config, load_model, load_tokenizer, position_limit
 from tunery.models.network import CausalNetwork
 from tunery.models.sampler import answer_text, sample
@@ -51,8 +53,7 @@ class Conversation:
         self.recipe = recipe = make_recipe(merge(saved, settings) | {"model": target, "data": "-"})
         ref = find_model(target, recipe.revision, recipe.trust_remote_code)
         config = load_config(ref)
-        judges = any(name.endswith(("Classification", "MaskedLM")) for name in config.architectures or ())
-        if recipe.method in ("classify", "reward", "mlm") or (judges and not run):
+        if recipe.method in ("classify", "reward") or is_encoder(config) or (has_head(config) and not run):
             raise ModelError(f"{target} does not write text, so it cannot chat. Score it with `tunery eval`.")
 
         self.tokenizer = tokenizer = _with_template(load_tokenizer(ref), recipe, config.is_encoder_decoder)
@@ -96,20 +97,20 @@ class Conversation:
     def _prompt(self, question: Message) -> list[int]:
         """The chat so far, less its oldest turns where they would leave the answer no room."""
         system = [{"role": "system", "content": self.recipe.system}] if self.recipe.system else []
-        while True:
+        alone = self.chat.prompt_ids([*system, question])
+        if not alone:
+            raise DataError("The prompt is empty, and this model needs some text to go on from.")
+        if self.limit and len(alone) >= self.limit:
+            raise DataError(
+                f"The prompt has {len(alone)} tokens, and the model takes {self.limit}. Shorten it."
+            )
+        while self.history:
             ids = self.chat.prompt_ids([*system, *self.history, question])
-            if not ids:
-                raise DataError("The prompt is empty, and this model needs some text to go on from.")
             if not self.limit or len(ids) + min(self.recipe.max_new_tokens, self.limit // 2) <= self.limit:
                 return ids
-            if not self.history:
-                if len(ids) < self.limit:
-                    return ids
-                raise DataError(
-                    f"The prompt has {len(ids)} tokens, and the model takes {self.limit}. Shorten it."
-                )
             del self.history[:2]
             notice("The chat is too long for the model, which forgets its oldest turn.")
+        return alone
 
     def _has_roles(self) -> bool:
         """A model whose prompt is the bare text has learned no turns, so each of its prompts stands alone."""

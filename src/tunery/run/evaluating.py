@@ -75,6 +75,9 @@ def results(
     evaluator = Evaluator(job.method, job.sets["eval"])
     device = open_device(job.recipe.device, job.recipe.precision)
     destination = _destination(to, run)
+    if not evaluator.names:
+        notice("The rows have no labels, so they are predicted and not scored.")
+        untrained = False  # its guesses would only mix with the real predictions
     with _writer(destination) as write:
         score = partial(_score, job, evaluator, device, write)
         found = [score(subject) for subject in subjects]

@@ -6,10 +6,11 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from tunery.core.console import notice
+from tunery.core.console import notice, warn
 from tunery.core.errors import SettingError
 from tunery.data.readers import Opened, open_source
 from tunery.data.tokenizer import prepare_tokenizer
+from tunery.models.loading import position_limit
 from tunery.run.folder import Run, is_run
 from tunery.run.job import Job, reopen_job
 from tunery.run.resolving import new_method
@@ -27,11 +28,13 @@ _OF_THE_MODEL = (
     "new_tokens",
     "eos_token",
     "from_scratch",
+    "task",
+    "labels",
 )
 _OF_THE_EXAMPLES = (
     *Reading.model_fields,
     *("template", "template_args", "date", "max_length", "long_rows", "bad_rows", "train_on"),
-    *("add_special_tokens", "append_eos"),
+    *("add_special_tokens", "append_eos", "documents"),
 )
 _MEANING = ("columns", "format", "system")
 
@@ -77,6 +80,10 @@ def open_run(run: Run, checkpoint: str | int, settings: dict[str, Any]) -> tuple
             f"{fixed[0]} is fixed by the run. To score another model, name it in the run's place."
         )
     data, limit = _take_data(settings)
+    if isinstance(settings.get("eval"), dict) and "holdout" in settings["eval"]:
+        raise SettingError(
+            "eval.holdout is fixed by the run, which trained on the other rows. Give new ones with --data."
+        )
     # The run's hardware may not be this machine's.
     saved = {key: value for key, value in run.recipe.items() if key not in Hardware.model_fields}
     saved |= run_reading(run.recipe) | {"precision": run.recipe["precision"]}
@@ -85,6 +92,7 @@ def open_run(run: Run, checkpoint: str | int, settings: dict[str, Any]) -> tuple
     if data is not None:
         if "template" in settings:  # otherwise the saved tokenizer holds it, wherever its file has gone
             job.method.tokenizer = prepare_tokenizer(job.method.tokenizer, recipe)
+        _fit_max_length(job)
         sources = _sources(data, recipe)
         _use(job, sources, [open_source(source, evaluation=True) for source in sources])
     elif changed := [key for key in _OF_THE_EXAMPLES if key in settings]:
@@ -125,6 +133,13 @@ def _take_data(settings: dict[str, Any]) -> tuple[Any, int | None]:
     if isinstance(data, dict) and set(data) == {"limit"}:
         return None, make_recipe({"model": "-", "data": {"path": "-", **data}}).data[0].limit
     return data, None
+
+
+def _fit_max_length(job: Job) -> None:
+    limit, length = position_limit(job.method.config, job.method.tokenizer), job.recipe.max_length
+    if limit and (length is None or length > limit):
+        warn(f"max_length is {length}, but the model has {limit} positions. Using {limit}.")
+        job.method.recipe = job.recipe.model_copy(update={"max_length": limit})
 
 
 def _without_samples(recipe: Recipe) -> Recipe:
