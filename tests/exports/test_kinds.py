@@ -3,7 +3,7 @@
 import pytest
 import torch
 import transformers
-from tiny_models import WORDS, make_tokenizer, write_jsonl
+from tiny_models import WORDS, write_jsonl, write_prose
 
 import tunery
 from tunery.core.errors import ModelError
@@ -16,24 +16,6 @@ LORA = pytest.mark.parametrize("lora", [None, {"rank": 2}], ids=["full", "lora"]
 def labelled(tmp_path_factory):
     rows = [{"text": word, "label": ["low", "mid", "high"][i % 3]} for i, word in enumerate(WORDS)]
     return write_jsonl(tmp_path_factory.mktemp("labelled") / "rows.jsonl", rows)
-
-
-@pytest.fixture(scope="module")
-def t5(tmp_path_factory):
-    folder, tokenizer = tmp_path_factory.mktemp("t5"), make_tokenizer()
-    ids = {"decoder_start_token_id": 0, "pad_token_id": 0, "eos_token_id": tokenizer.eos_token_id}
-    sizes = {
-        "vocab_size": len(tokenizer),
-        "d_model": 16,
-        "d_kv": 8,
-        "d_ff": 16,
-        "num_layers": 1,
-        "num_heads": 2,
-    }
-    transformers.T5ForConditionalGeneration(transformers.T5Config(**ids, **sizes)).save_pretrained(folder)
-    tokenizer.chat_template = None
-    tokenizer.save_pretrained(folder)
-    return folder
 
 
 @LORA
@@ -60,7 +42,8 @@ def test_the_card_of_a_classifiers_adapter_has_code_that_loads_its_head(
 
 
 @LORA
-def test_an_encoder_decoder_is_exported(trained, t5, tmp_path, lora):
+def test_an_encoder_decoder_is_exported(trained, tiny, tmp_path, lora):
+    t5 = tiny("t5")
     run = trained(t5, lora=lora)
     load = transformers.AutoModelForSeq2SeqLM.from_pretrained
     found, expected, before = (
@@ -69,3 +52,26 @@ def test_an_encoder_decoder_is_exported(trained, t5, tmp_path, lora):
     )
     torch.testing.assert_close(found, expected)
     assert not torch.allclose(found, before, atol=1e-3)
+
+
+def test_a_masked_model_is_exported_merged_and_as_an_adapter_that_its_card_loads(
+    trained, tiny, tmp_path, monkeypatch
+):
+    run = trained(tiny("bert"), data=write_prose(tmp_path / "a.txt", 9), lora={"rank": 2})
+    load = transformers.AutoModelForMaskedLM.from_pretrained
+    expected = load(run.model)(IDS).logits
+    assert not torch.allclose(expected, load(tiny("bert"))(IDS).logits, atol=1e-3)
+    torch.testing.assert_close(load(tunery.export(run, tmp_path / "merged"))(IDS).logits, expected)
+    card = (tunery.export(run, tmp_path / "out", format="adapter") / "README.md").read_text()
+    monkeypatch.chdir(tmp_path)
+    exec(card.split("```python")[1].split("```")[0], names := {})
+    torch.testing.assert_close(names["model"](IDS).logits, expected)
+
+
+def test_a_qlora_adapter_is_merged_into_the_unquantized_base(trained, base, tmp_path, capsys):
+    pytest.importorskip("bitsandbytes")
+    run = trained(base("llama"), lora={"rank": 2}, quantize="4bit")
+    load = transformers.AutoModelForCausalLM.from_pretrained
+    model = load(tunery.export(run, tmp_path / "out"))
+    assert "4-bit base" in capsys.readouterr().err and not hasattr(model.config, "quantization_config")
+    torch.testing.assert_close(model(IDS).logits, load(run.checkpoint())(IDS).logits, atol=1e-4, rtol=0)

@@ -67,8 +67,9 @@ class Card:
         if self.format == "gguf":
             return "Give the GGUF file to `llama-server -m`, or the Modelfile to `ollama create NAME -f`."
         library, loader, head = "transformers", self.auto_class, ""
-        if self.format == "adapter":
-            library, loader = "peft", loader.replace("AutoModel", "AutoPeftModel").replace("ForMaskedLM", "")
+        # PEFT has no loader for masked models. Its nearest would leave out the head and the adapter.
+        if self.format == "adapter" and not loader.endswith("MaskedLM"):
+            library, loader = "peft", loader.replace("AutoModel", "AutoPeftModel")
             if loader.endswith("Classification"):  # PEFT takes the head's size from the base
                 head = f", id2label={dict(self.labels)!r}, ignore_mismatched_sizes=True"
         lines = [
