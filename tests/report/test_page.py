@@ -93,6 +93,13 @@ def test_a_real_run_fills_the_page(tiny, tmp_path):
     }.items() <= drawn.items()
     assert rows(page, "rows")[1][3:7] == ["4", "4", "0", "0"]
     assert ["batch_size", "2"] in rows(page, "settings")
+    assert [row[3] for row in rows(page, "answers")[1:]] == [row["completion"] for row in chat_rows(4)]
+
+
+def test_an_empty_answer_is_told_from_a_missing_one(tmp_path):
+    page = report(make_run(tmp_path / "a", [samples(1, ("one", ""))]))
+    cells = page.findall(".//*[@id='answers']//td")
+    assert ["blank" in cell.get("class") for cell in cells] == [False, False, True]
 
 
 def test_every_number_gets_a_curve(tmp_path):
