@@ -9,7 +9,6 @@ import transformers
 from tiny_models import TEMPLATE, chat_rows, write_jsonl
 
 import tunery
-from tunery.trackers.relay import Relay
 
 KEY = "0123456789abcdef" * 2 + "01234567"
 
@@ -48,7 +47,8 @@ def offline(tmp_path, monkeypatch):
 @pytest.fixture
 def recipe(tiny, tmp_path):
     """Four steps, with a checkpoint and an evaluation after every second one."""
-    data = str(write_jsonl(tmp_path / "rows.jsonl", chat_rows(4)))
+    rows = [{"prompt": "Say <b>кот</b>", "completion": "a\nb"}, *chat_rows(3)]
+    data = str(write_jsonl(tmp_path / "rows.jsonl", rows))
     return {
         "model": str(tiny()),
         "data": data,
@@ -56,24 +56,15 @@ def recipe(tiny, tmp_path):
         "steps": 4,
         "batch_size": 2,
         "lr": 1e-2,
+        "max_new_tokens": 4,
         "save": {"every": 2, "keep": 1},
         "eval": {"data": {"held": data}, "every": 2},
     }
 
 
 @pytest.fixture
-def broken_run(recipe, monkeypatch, capsys):
+def broken_run(recipe, capsys):
     """Stop after step 2, move the folder, and resume. Returns the folder's new place."""
-    record = Relay.record
-
-    def record_with_samples(self, event):
-        """Fixed samples follow each evaluation, with the gaps and scripts that generated ones rarely have."""
-        record(self, event)
-        if event["event"] == "eval":
-            samples = [{"prompt": "Say <b>кот</b>", "answer": "a\nb", "reference": None}]
-            record(self, {"event": "samples", "step": event["step"], "set": "held", "samples": samples})
-
-    monkeypatch.setattr(Relay, "record", record_with_samples)
 
     def run(warning=None, **keys):
         def stop(step):

@@ -41,7 +41,7 @@ def test_a_resumed_run_has_each_step_once_and_models_that_dvc_restores(git, brok
     assert curve(run, "train/loss") == losses(run)
     assert [step for step, _ in curve(run, "eval/held_loss")] == [0, 2, 4]
     assert yaml.safe_load((run / "dvclive" / "params.yaml").read_text())["batch_size"] == 2
-    assert "Say" in (run / "dvclive" / "samples" / "held" / "step-4.csv").read_text("utf-8")
+    assert "Say <b>кот</b>" in (run / "dvclive" / "samples" / "held" / "step-4.csv").read_text("utf-8")
     assert git("show-ref") == references
 
     artifacts = yaml.safe_load((run / "dvclive" / "dvc.yaml").read_text())["artifacts"]
