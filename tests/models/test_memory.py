@@ -148,7 +148,10 @@ def test_8_bit_states_and_4_bit_weights_learn_and_resume(tiny, settings, tmp_pat
     wide = tunery.train(**settings, lora=lean.get("lora"), out=tmp_path / "wide")
     run = tunery.train(**settings, **lean, out=tmp_path / "lean")
     assert losses(run) == pytest.approx(losses(wide), rel=0.05) and losses(run)[-1] < losses(run)[0] - 0.3
-    stopped = tunery.train(**settings, **lean, out=tmp_path / "stopped", callbacks=[stop_at(3)])
+    evaluated = {"data": settings["data"], "every": 1, "samples": 0}  # which must not change what is learned
+    stopped = tunery.train(
+        **settings, **lean, out=tmp_path / "stopped", eval=evaluated, callbacks=[stop_at(3)]
+    )
     assert losses(tunery.resume(stopped)) == losses(run)
     assert AutoModelForCausalLM.from_pretrained(run.model).dtype == torch.float32
 

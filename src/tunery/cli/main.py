@@ -10,7 +10,7 @@ from pathlib import Path
 from typing import Any
 
 import tunery
-from tunery.core.errors import SettingError, TuneryError
+from tunery.core.errors import DataError, SettingError, TuneryError
 
 Parser = argparse.ArgumentParser
 Command = Callable[[argparse.Namespace], Any]
@@ -85,6 +85,7 @@ def evaluate(options: argparse.Namespace) -> Any:
 def chat(options: argparse.Namespace) -> None:
     """Talk to a model: one prompt, or a turn for each line of standard input."""
     from tunery.cli.talking import lines
+    from tunery.core.console import warn
     from tunery.run.chat import Conversation
 
     if not 0 <= options.temperature < float("inf"):
@@ -92,7 +93,12 @@ def chat(options: argparse.Namespace) -> None:
     settings = {key: value for key in _CHAT_KEYS if (value := getattr(options, key)) is not None}
     conversation = Conversation(options.target, options.checkpoint, options.temperature, settings)
     for line in lines(options.prompt):
-        _say(conversation.reply(line))
+        try:
+            _say(conversation.reply(line))
+        except DataError as error:
+            if options.prompt is not None or not sys.stdin.isatty():
+                raise
+            warn(str(error))  # at a terminal, the conversation goes on
 
 
 def export(options: argparse.Namespace) -> None:

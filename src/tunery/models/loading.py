@@ -79,6 +79,7 @@ def load_config(ref: ModelRef) -> PreTrainedConfig:
             config.id2label = dict(enumerate(head["labels"]))
             config.label2id = {name: index for index, name in config.id2label.items()}
             config.problem_type = head["problem_type"]
+            config.architectures = ["AutoModelForSequenceClassification"]
             config.get_text_config().pad_token_id = head["pad_token_id"]
         return config
 

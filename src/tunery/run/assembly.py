@@ -180,7 +180,12 @@ def _load(job: Job, ref: ModelRef, device: Device, sharded: bool) -> PreTrainedM
     dtype = device.dtype if recipe.lora else torch.float32
     if sharded and not recipe.lora and not ref.base:
         dtype = _stored_type(job, ref)
-    return job.method.load(ref, dtype, **options)
+    model = job.method.load(ref, dtype, **options)
+    for layer in model.modules():
+        # Once evaluated on a CPU, bitsandbytes would repack the layer for a kernel that has no gradient.
+        if hasattr(layer, "support_avx512bf16_for_cpu"):
+            layer.support_avx512bf16_for_cpu = False
+    return model
 
 
 def _stored_type(job: Job, ref: ModelRef) -> torch.dtype:

@@ -4,14 +4,13 @@ import math
 from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import cached_property
-from itertools import chain, islice
 from pathlib import Path
 
 from tunery.core.console import notice, warn
 from tunery.core.errors import ModelError, SettingError, TuneryError
 from tunery.core.types import Example
 from tunery.data.feed import DataFeed, split
-from tunery.data.overlap import overlap
+from tunery.data.overlap import cached_overlap
 from tunery.data.readers import open_source
 from tunery.data.store import Store
 from tunery.methods import Method, find_method
@@ -131,10 +130,9 @@ def warn_of_changed_data(job: Job) -> None:
 
 
 def _warn_of_overlap(job: Job) -> None:
+    trained = [(store, len(job.sets["train"][key])) for key, store in job.stores["train"].items()]
     for name, held_out in job.sets["eval"].items():
-        # A store reads fastest in order, and what is held out of it is its end.
-        trained = (islice(store, len(job.sets["train"][key])) for key, store in job.stores["train"].items())
-        if (share := overlap(chain.from_iterable(trained), held_out)) >= _NOTABLE_OVERLAP:
+        if (share := cached_overlap(trained, held_out)) >= _NOTABLE_OVERLAP:
             warn(
                 f"{share:.0%} of the evaluation text '{name}' is in the training data too, so its loss will "
                 "look better than it is. Remove the repeats, or give other text with --eval.data."
