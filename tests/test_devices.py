@@ -92,7 +92,7 @@ def test_a_run_from_other_hardware_resumes_on_what_is_here(tiny, tmp_path, monke
         ("shard: null", "shard: true"),
     ]:
         text = text.replace(old, new)
-    (run.path / "recipe.yaml").write_text(text.replace("memory: null", "memory: 1000"))
+    (run.path / "recipe.yaml").write_text(text.replace("memory: null", "memory: 1MB"))
     monkeypatch.setattr(brands.Xla, "present", classmethod(lambda _: False))
     assert list(tunery.resume(run).checkpoints) == [1, 2]
     assert [run.recipe[key] for key in ("device", "devices", "shard", "memory")] == ["auto", 1, None, None]

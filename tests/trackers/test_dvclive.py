@@ -1,4 +1,5 @@
 import csv
+import logging
 import shutil
 import subprocess
 
@@ -13,9 +14,12 @@ pytestmark = pytest.mark.filterwarnings("ignore::DeprecationWarning")  # the SDK
 
 
 @pytest.fixture
-def git(offline):
+def git(offline, monkeypatch):
     """The working directory is a Git repository with one commit."""
     pytest.importorskip("dvclive")
+    pytest.importorskip("dvc.repo")
+    for name in ("dvc", "dvc_data", "dvc_objects"):  # their handlers hold an earlier test's closed stream
+        monkeypatch.setattr(logging.getLogger(name), "handlers", [])
 
     def run(*arguments):
         command = ["git", "-c", "user.name=A", "-c", "user.email=a@example.com", *arguments]

@@ -40,9 +40,19 @@ def _lean_norm(module: Any) -> Forward | None:
 
 
 def _norm(module: Any, offset: float, epsilon: float, states: torch.Tensor) -> torch.Tensor:
-    if not torch.is_grad_enabled():
-        return type(module).forward(module, states)
-    return _RmsNorm.apply(states, module.weight.float() + offset, epsilon)
+    weight = module.weight.float() + offset if offset else module.weight.float()
+    # The same arithmetic with and without a gradient, so that a policy equals its reference to the bit.
+    if torch.is_grad_enabled():
+        return _RmsNorm.apply(states, weight, epsilon)
+    return _normalize(states, weight, epsilon)[0]
+
+
+def _normalize(
+    states: torch.Tensor, weight: torch.Tensor, epsilon: float
+) -> tuple[torch.Tensor, torch.Tensor]:
+    wide = states.to(torch.float32, copy=True)
+    inverse = torch.linalg.vector_norm(wide, dim=-1, keepdim=True).square_().div_(len(weight))
+    return wide.mul_(inverse.add_(epsilon).rsqrt_()).mul_(weight).to(states.dtype), inverse
 
 
 class _RmsNorm(torch.autograd.Function):
@@ -50,10 +60,9 @@ class _RmsNorm(torch.autograd.Function):
 
     @staticmethod
     def forward(ctx: Any, states: torch.Tensor, weight: torch.Tensor, epsilon: float) -> torch.Tensor:
-        wide = states.to(torch.float32, copy=True)
-        inverse = (wide.norm(dim=-1, keepdim=True).square_() / len(weight) + epsilon).rsqrt_()
+        normalized, inverse = _normalize(states, weight, epsilon)
         ctx.save_for_backward(states, weight, inverse)
-        return wide.mul_(inverse).mul_(weight).to(states.dtype)
+        return normalized
 
     @staticmethod
     @torch.autograd.function.once_differentiable

@@ -3,7 +3,7 @@
 import json
 import math
 from array import array
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
@@ -11,6 +11,7 @@ from typing import Any
 import yaml
 
 from tunery.core.errors import StorageError
+from tunery.core.events import read_events
 from tunery.core.types import Event
 
 THROUGHPUT = "tokens/s"
@@ -60,7 +61,7 @@ def read_run(folder: Path, name: str) -> RunRecord:
         environment=_mapping(folder / "run.json", json.loads),
         data=_mapping(folder / "data.json", json.loads),
     )
-    for event in _events(folder / "metrics.jsonl"):
+    for event in read_events(folder):
         step = event["step"]
         match event.get("event"):
             case "train":
@@ -94,16 +95,3 @@ def _mapping(path: Path, parse: Callable[[bytes], Any]) -> dict[str, Any]:
     except (OSError, ValueError, yaml.YAMLError) as error:
         raise StorageError(f"Cannot read {path}: {error}. Restore it, or leave this run out.") from error
     return content
-
-
-def _events(path: Path) -> Iterator[Event]:
-    if not path.exists():
-        return
-    with path.open("rb") as lines:
-        for line in lines:
-            try:
-                event = json.loads(line)
-            except ValueError:  # torn by a kill, or still being written
-                continue
-            if isinstance(event, dict) and isinstance(event.get("step"), int):
-                yield event

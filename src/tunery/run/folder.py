@@ -7,6 +7,7 @@ from pathlib import Path
 from typing import Any
 
 from tunery.core.errors import SettingError, StorageError
+from tunery.core.events import read_events
 from tunery.core.types import Event
 from tunery.settings.loading import read_yaml
 
@@ -43,10 +44,7 @@ class Run:
     @property
     def metrics(self) -> list[Event]:
         """The events of metrics.jsonl."""
-        file = self.path / "metrics.jsonl"
-        # What follows the last line break is nothing, or a line that a kill cut short.
-        lines = file.read_bytes().split(b"\n")[:-1] if file.exists() else []
-        return [json.loads(line) for line in lines if line.strip()]
+        return list(read_events(self.path))
 
     @property
     def checkpoints(self) -> dict[int, Path]:

@@ -1,6 +1,5 @@
 """What a tracker has been sent, kept in the run folder so that a resumed run sends nothing twice."""
 
-import json
 from collections.abc import Iterator
 from pathlib import Path
 from typing import Self
@@ -9,6 +8,7 @@ from pydantic import BaseModel, ValidationError
 
 from tunery.checkpoints.staging import write_text
 from tunery.core.console import warn
+from tunery.core.events import read_events
 from tunery.core.types import Event
 
 
@@ -44,17 +44,7 @@ class Ledger(BaseModel):
 
 def past_events(folder: Path, step: int) -> Iterator[Event]:
     """The run's events up to `step`."""
-    path = folder / "metrics.jsonl"
-    if not path.exists():
-        return
-    with path.open("rb") as lines:
-        for line in lines:
-            try:
-                event = json.loads(line)
-                if event["step"] <= step:
-                    yield event
-            except (ValueError, KeyError, TypeError):  # a kill tore the line
-                continue
+    return (event for event in read_events(folder) if event["step"] <= step)
 
 
 def _key(event: Event) -> str:
