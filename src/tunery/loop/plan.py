@@ -21,6 +21,8 @@ from tunery.settings.recipe import Recipe
 
 _STATE_BYTES = {"adamw": 8, "adamw8bit": 2}
 _FRAGMENTATION = 1.15
+_HEADROOM = 0.75
+"""The share of the free room that is planned for, as a long row can fragment the heap by a third."""
 _LIBRARIES = 150e6
 """What kernels and their caches add once training runs."""
 _PROBE_TOKENS = 32
@@ -132,7 +134,7 @@ def make_plan(
     device.release_memory()
     fixed = device.used_memory() + _LIBRARIES + scratch + weights.held * _STATE_BYTES[recipe.optimizer]
     fixed += weights.gathered_bytes
-    room = ceiling(recipe, device) - fixed
+    room = _HEADROOM * (ceiling(recipe, device) - fixed)
     plan = Plan(0, len(network.blocks), room, fixed, layer_bytes, hidden * width, other_bytes, tokens)
 
     least, parameters = plan.activations(tokens, plan.layers), network.stock.num_parameters()
@@ -140,8 +142,9 @@ def make_plan(
     refuse_if_too_big(parameters, recipe, device, fixed - weight_bytes(parameters, recipe, device), least)
     branches = grow_tree([part.ids for example in sample for part in example.parts], network.sharing)
     prefix = max(branch.shared for branch in branches)
+    distinct = step_tokens - sum(branch.shared for branch in branches)
     # Each pass adds to the whole gradient. An adapter's is tiny, so half the size is as fast, and leaner.
-    wanted = min(device.micro_batch_tokens // (2 if recipe.lora else 1) + prefix, max(2 * step_tokens, 256))
+    wanted = min(device.micro_batch_tokens // (2 if recipe.lora else 1) + prefix, max(1.3 * distinct, 256))
     # Smaller passes cost less than checkpointing, unless each would compute a long prefix again.
     fitting = max(room / plan.activations(1, 0), min(2 * prefix, room / plan.activations(1, plan.layers)))
     return replace(plan, micro_batch_tokens=recipe.micro_batch_tokens or max(1, int(min(wanted, fitting))))
