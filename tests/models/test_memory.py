@@ -33,7 +33,8 @@ def test_a_lower_ceiling_first_shrinks_the_passes_and_then_checkpoints_layers(ti
     roomy = Rig(**settings)
     free = roomy.executor.plan
     tight, tighter = (
-        Rig(**settings, memory=int(free.fixed + free.activations(tokens, 0) / plan._HEADROOM)) for tokens in (130, 45)
+        Rig(**settings, memory=int(free.fixed + free.activations(tokens, 0) / plan._HEADROOM))
+        for tokens in (130, 45)
     )
     assert free.micro_batch_tokens > 6 * 64 > tight.executor.plan.micro_batch_tokens >= 128
     assert tight.executor.plan.checkpointed(128) == 0 < tighter.executor.plan.checkpointed(64) < 8
