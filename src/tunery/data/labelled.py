@@ -128,10 +128,8 @@ class LabelledEncoder:
 
     def _read(self, row: Row) -> _Read | Dropped | Malformed:
         try:
-            fields = row.fields
-            if self._expected.lines:
-                fields = {"text": fields["text"].removesuffix("\n")}
-            fields = apply_format(self._format, fields)
+            read = {"text": row.fields["text"].removesuffix("\n")} if self._expected.lines else row.fields
+            fields = apply_format(self._format, read)
             if fields is None:
                 return Dropped(row.file, row.line, "`format` returned None")
             if isinstance(fields, str) or not self._roles:
