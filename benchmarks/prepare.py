@@ -59,14 +59,10 @@ def measure(job: str, path: Path, documents: str) -> None:
     from tunery.data.supervised import SupervisedEncoder
     from tunery.data.text import prepare_text
     from tunery.settings.recipe import Recipe
-    from tunery.settings.text import TextSettings
-
-    class TextRecipe(Recipe, TextSettings):
-        pass
 
     model = TOKENIZERS["chat" if job == "chat" else "text"]
     tokenizer = AutoTokenizer.from_pretrained(model)
-    recipe = TextRecipe(model=model, data=path, max_length=1024, documents=documents, date="2026-01-01")
+    recipe = Recipe(model=model, data=path, max_length=1024, documents=documents, date="2026-01-01")
     [source] = recipe.sources
     start = time.perf_counter()
     if job == "tokenizer":
