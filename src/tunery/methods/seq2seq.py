@@ -26,9 +26,8 @@ class Seq2Seq(Sft):
 
     @classmethod
     def defaults(cls, recipe: Recipe) -> dict[str, Any]:
-        return super().defaults(recipe) | {
-            "max_length": 1024
-        }  # T5 states no limit, and its attention is dense
+        # T5 states no limit, and its attention is dense.
+        return super().defaults(recipe) | {"max_length": 1024}
 
     def prepare(self, source: Source, opened: Any, evaluation: bool) -> Store:
         start, keep_columns = decoder_start(self.config), self.keeps_columns(evaluation)

@@ -56,9 +56,8 @@ class Text(Sft):
 
     @classmethod
     def defaults(cls, recipe: Recipe) -> dict[str, Any]:
-        return super().defaults(recipe) | {
-            "max_length": 1024
-        }  # every block is this long, not just the longest
+        # Every block is this long, not just the longest.
+        return super().defaults(recipe) | {"max_length": 1024}
 
     def prepare(self, source: Source, opened: Any, evaluation: bool) -> Store:
         return prepare_text(opened, self.tokenizer, self.recipe, source)
