@@ -6,11 +6,12 @@ import pytest
 import torch
 from harness import Rig, losses
 from tiny_models import chat_rows, make_tokenizer, write_jsonl
-from transformers import AutoModelForCausalLM, AutoTokenizer
+from transformers import AutoModelForCausalLM, AutoTokenizer, LlamaConfig
 
 import tunery
 from tunery.core.errors import DataError, ModelError, SettingError, TrainingError
 from tunery.loop.update import learning_rate
+from tunery.methods.sft import Sft
 from tunery.settings.loading import make_recipe
 
 
@@ -110,6 +111,15 @@ def test_updates_equal_a_plain_torch_loop(job, clip):
 def test_schedules(settings, expected):
     recipe = make_recipe({"model": "m", "data": "d", "lr": 1, **settings})
     assert [learning_rate(recipe, step, 4) for step in (1, 2, 3, 4)] == pytest.approx(expected)
+
+
+@pytest.mark.parametrize(
+    ("width", "lora", "rate"), [(576, None, 2e-4), (4096, None, 2.9e-5), (4096, True, 2e-4)]
+)
+def test_the_default_rate_falls_with_the_models_width(width, lora, rate):
+    recipe = make_recipe({"model": "m", "data": "d", "lora": lora})
+    config = LlamaConfig(hidden_size=width, num_attention_heads=8)
+    assert Sft.defaults(recipe, config)["lr"] == rate
 
 
 def test_mixed_sources_each_report_a_loss(job, tmp_path):

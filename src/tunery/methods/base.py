@@ -53,7 +53,7 @@ class Method:
         return cls
 
     @classmethod
-    def defaults(cls, recipe: Recipe) -> dict[str, Any]:
+    def defaults(cls, recipe: Recipe, config: PreTrainedConfig) -> dict[str, Any]:
         """Values for the settings that the recipe leaves open. The model's limit caps `max_length`."""
         return {"lr": 2e-4 if recipe.lora else 5e-5, "max_length": 4096, "epochs": 1}
 

@@ -28,8 +28,8 @@ class Dpo(Policy):
         self.objective = Preference(self._scores)
 
     @classmethod
-    def defaults(cls, recipe: Recipe) -> dict[str, Any]:
-        return super().defaults(recipe) | {"lr": 5e-5 if recipe.lora else 2e-6}
+    def defaults(cls, recipe: Recipe, config: PreTrainedConfig) -> dict[str, Any]:
+        return super().defaults(recipe, config) | {"lr": 5e-5 if recipe.lora else 2e-6}
 
     def _scores(self, network: Any, batch: Batch) -> torch.Tensor:
         # The reference goes first, so that its activations are gone before the policy's are kept.

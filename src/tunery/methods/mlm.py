@@ -83,8 +83,8 @@ class Mlm(Sft):
         return cls
 
     @classmethod
-    def defaults(cls, recipe: Recipe) -> dict[str, Any]:
-        return super().defaults(recipe) | {"max_length": 512}
+    def defaults(cls, recipe: Recipe, config: PreTrainedConfig) -> dict[str, Any]:
+        return super().defaults(recipe, config) | {"max_length": 512}
 
     @cached_property
     def mask(self) -> Masker:

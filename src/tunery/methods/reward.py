@@ -56,8 +56,8 @@ class RewardModel(Method):
         return cls
 
     @classmethod
-    def defaults(cls, recipe: Recipe) -> dict[str, Any]:
-        return super().defaults(recipe) | {"lr": 2e-4 if recipe.lora else 2e-5}
+    def defaults(cls, recipe: Recipe, config: PreTrainedConfig) -> dict[str, Any]:
+        return super().defaults(recipe, config) | {"lr": 2e-4 if recipe.lora else 2e-5}
 
     def prepare(self, source: Source, opened: Any, evaluation: bool) -> Store:
         encoder = ScoredPairEncoder(self.tokenizer, self.recipe, source)

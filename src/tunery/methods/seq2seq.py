@@ -25,9 +25,9 @@ class Seq2Seq(Sft):
         super().__init__(recipe, with_source_template(tokenizer, recipe), config)
 
     @classmethod
-    def defaults(cls, recipe: Recipe) -> dict[str, Any]:
+    def defaults(cls, recipe: Recipe, config: PreTrainedConfig) -> dict[str, Any]:
         # T5 states no limit, and its attention is dense.
-        return super().defaults(recipe) | {"max_length": 1024}
+        return super().defaults(recipe, config) | {"max_length": 1024}
 
     def prepare(self, source: Source, opened: Any, evaluation: bool) -> Store:
         start, keep_columns = decoder_start(self.config), self.keeps_columns(evaluation)

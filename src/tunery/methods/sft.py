@@ -25,6 +25,7 @@ from tunery.models.encoder import is_encoder
 from tunery.models.network import CausalNetwork, Network
 from tunery.models.predictions import label_logprobs
 from tunery.settings.data import Source
+from tunery.settings.recipe import Recipe
 
 
 class CrossEntropy:
@@ -51,6 +52,13 @@ class Sft(Method):
 
             return Seq2Seq
         return cls
+
+    @classmethod
+    def defaults(cls, recipe: Recipe, config: PreTrainedConfig) -> dict[str, Any]:
+        # No one rate suits all sizes: Adam's step on a layer's output grows with its width.
+        width = getattr(config.get_text_config(), "hidden_size", None) or 2048
+        rate = {} if recipe.lora else {"lr": min(2e-4, round(0.12 / width, 6))}
+        return super().defaults(recipe, config) | rate
 
     def prepare(self, source: Source, opened: Any, evaluation: bool) -> Store:
         encoder = SupervisedEncoder(self.tokenizer, self.recipe, source, self.keeps_columns(evaluation))

@@ -55,9 +55,9 @@ class Text(Sft):
         return cls
 
     @classmethod
-    def defaults(cls, recipe: Recipe) -> dict[str, Any]:
+    def defaults(cls, recipe: Recipe, config: PreTrainedConfig) -> dict[str, Any]:
         # Every block is this long, not just the longest.
-        return super().defaults(recipe) | {"max_length": 1024}
+        return super().defaults(recipe, config) | {"max_length": 1024}
 
     def prepare(self, source: Source, opened: Any, evaluation: bool) -> Store:
         return prepare_text(opened, self.tokenizer, self.recipe, source)

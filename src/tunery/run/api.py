@@ -181,6 +181,8 @@ def _changed_recipe(run: Run, changes: dict[str, Any]) -> Recipe:
         saved["memory"] = None
     saved["shard"] = None
     if saved["device"] != "auto" and not BRANDS[saved["device"]].present():
+        if "device" not in changes:
+            notice(f"There is no {saved['device']} device here, so the device is chosen afresh.")
         saved |= {"device": "auto", "precision": "auto", "memory": None, "compile": None}
     recipe = make_recipe(merge(saved, changes))
     for key in _differences(as_plain(make_recipe(saved)), as_plain(recipe)):

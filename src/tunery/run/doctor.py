@@ -92,7 +92,8 @@ def _change(change: Settings, settings: Settings) -> float:
 
 def _two_processes(settings: Settings) -> float:
     found = on_every_process(partial(_both_layouts, settings), settings["device"], 2)
-    return max(_gap(gradient, _gradient(settings, Team())) for gradient in found)
+    alone = _gradient(settings, Team())
+    return float(torch.tensor([_gap(gradient, alone) for gradient in found]).max())  # max() would drop a NaN
 
 
 def _both_layouts(settings: Settings, team: Team) -> list[torch.Tensor]:

@@ -47,7 +47,7 @@ def new_method(recipe: Recipe, opened: Sequence[Opened]) -> tuple[Method, ModelR
         notice(f"Method: {chosen}, as {reason}. For another, give --method.")
         recipe = recipe.model_copy(update={"method": chosen})
     kind = find_method(str(recipe.method), config)
-    recipe = _resolve(recipe, kind, position_limit(config, tokenizer))
+    recipe = _resolve(recipe, kind, config, position_limit(config, tokenizer))
     return kind(recipe, tokenizer, config), base
 
 
@@ -72,9 +72,9 @@ def _find_tokenizer(recipe: Recipe, base: ModelRef | None) -> Any:
     return tokenizer
 
 
-def _resolve(recipe: Recipe, kind: type[Method], limit: int | None) -> Recipe:
+def _resolve(recipe: Recipe, kind: type[Method], config: PreTrainedConfig, limit: int | None) -> Recipe:
     """Fill in what the recipe leaves open, and make its paths independent of the working directory."""
-    chosen = {"date": datetime.date.today().isoformat(), **kind.defaults(recipe)}
+    chosen = {"date": datetime.date.today().isoformat(), **kind.defaults(recipe, config)}
     if recipe.steps:
         del chosen["epochs"]
     chosen = {key: value for key, value in chosen.items() if getattr(recipe, key) is None}

@@ -128,7 +128,7 @@ class Training(Section):
     seed: Annotated[int, Field(ge=0, lt=2**32)] = 0
     """Decides the order of examples, new weights, dropout and sampling."""
     lr: NonNegativeFloat | None = None
-    """The peak learning rate. Default: 5e-5, or 2e-4 with LoRA."""
+    """The peak learning rate. Default for sft: 0.12 / hidden size up to 2e-4, or 2e-4 with LoRA."""
     schedule: Literal["constant", "linear", "cosine"] = "cosine"
     """How the learning rate falls after the warm-up."""
     warmup: NonNegativeFloat = 0

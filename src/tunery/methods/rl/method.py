@@ -132,8 +132,8 @@ class PolicyGradient(Policy):
         return [noted(found, **more) for found, more in zip(completions, credits, strict=True)], metrics
 
     @classmethod
-    def defaults(cls, recipe: Recipe) -> dict[str, Any]:
-        return super().defaults(recipe) | {"lr": 2e-4 if recipe.lora else 1e-5}
+    def defaults(cls, recipe: Recipe, config: PreTrainedConfig) -> dict[str, Any]:
+        return super().defaults(recipe, config) | {"lr": 2e-4 if recipe.lora else 1e-5}
 
     def adopt(self, train: Mapping[str, Store]) -> None:
         super().adopt(train)
