@@ -3,14 +3,13 @@
 import hashlib
 from collections.abc import Iterator, Sequence
 from itertools import pairwise
-from typing import Any
 
 import numpy as np
 
 from tunery.core.types import Example, Ids
 from tunery.loop.executor import Executor
 from tunery.methods.base import Method
-from tunery.models.sampler import sample
+from tunery.models.sampler import sample, stop_tokens
 
 
 def inputs_of(method: Method, examples: Sequence[Example]) -> Iterator[list[int]]:
@@ -28,12 +27,6 @@ def inputs_of(method: Method, examples: Sequence[Example]) -> Iterator[list[int]
         yield order[start:end].tolist()
 
 
-def stop_ids(model: Any, tokenizer: Any) -> set[int]:
-    """Where a model that its method has configured ends an answer."""
-    known = model.generation_config.eos_token_id
-    return {*(known if isinstance(known, list) else [known]), tokenizer.eos_token_id} - {None}
-
-
 def answer(
     method: Method, executor: Executor, prompts: dict[int, Ids], max_new_tokens: int
 ) -> dict[int, str]:
@@ -46,7 +39,7 @@ def answer(
             network,
             asked,
             max_new_tokens=max_new_tokens,
-            stop_ids=stop_ids(network.stock, method.tokenizer),
+            stop_ids=stop_tokens(network.stock, method.tokenizer),
             temperature=method.eval_temperature,
             seeds=[method.recipe.seed << 32 | index for index in indices],
         )

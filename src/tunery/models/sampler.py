@@ -91,6 +91,12 @@ def sample(
     ]
 
 
+def stop_tokens(model: Any, tokenizer: Any) -> set[int]:
+    """Where a model that its method has configured ends an answer."""
+    known = model.generation_config.eos_token_id
+    return {*(known if isinstance(known, list) else [known]), tokenizer.eos_token_id} - {None}
+
+
 def answer_text(tokenizer: Any, found: Sample) -> str:
     """Special tokens stay, as tool calls and reasoning are marked with them; only the framing goes."""
     framing = {tokenizer.bos_token_id, tokenizer.pad_token_id}

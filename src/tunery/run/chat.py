@@ -14,12 +14,11 @@ from tunery.data.messages import Message, RowError
 from tunery.data.seq2seq import with_source_template
 from tunery.data.tokenizer import has_own_template, prepare_tokenizer, with_plain_template
 from tunery.devices.brands import open_device
-from tunery.evaluation.answering import stop_ids
 from tunery.models.classifier import has_head
 from tunery.models.encoder import is_encoder
 from tunery.models.loading import fit_vocabulary, load_config, load_model, load_tokenizer, position_limit
 from tunery.models.network import CausalNetwork
-from tunery.models.sampler import answer_text, sample
+from tunery.models.sampler import answer_text, sample, stop_tokens
 from tunery.models.seq2seq import Seq2SeqNetwork
 from tunery.models.weights import Weights
 from tunery.run.resolving import find_model
@@ -68,7 +67,7 @@ class Conversation:
         fit_vocabulary(model, tokenizer)
         self.network = kind(model.requires_grad_(False), device).eval()
         Weights(self.network, device, self.network.float32_layers)  # places the model
-        self.stop_ids = stop_ids(model, tokenizer) | set(
+        self.stop_ids = stop_tokens(model, tokenizer) | set(
             () if config.is_encoder_decoder else self.chat.stop_ids()
         )
 

@@ -24,7 +24,7 @@ from tunery.methods.rl.policy import Policy
 from tunery.methods.rl.rewards import Rewards
 from tunery.methods.rl.rollouts import RolloutFeed, Schedule, completed, noted
 from tunery.models.batch import Batch
-from tunery.models.sampler import Guide, Sample, sample
+from tunery.models.sampler import Guide, Sample, sample, stop_tokens
 from tunery.settings.recipe import Recipe
 
 
@@ -78,12 +78,11 @@ class PolicyGradient(Policy):
         assert self.recipe.max_length
         rooms = [self.recipe.max_length - prompt.info["prompt_length"] for prompt in prompts]
         asked: list[Any] = [self.prompt(prompt) for prompt in prompts]
-        known = network.stock.generation_config.eos_token_id
         samples = sample(
             network,
             asked,
             max_new_tokens=min(self.recipe.max_new_tokens, max(rooms, default=0)),
-            stop_ids={*(known if isinstance(known, list) else [known]), self.tokenizer.eos_token_id} - {None},
+            stop_ids=stop_tokens(network.stock, self.tokenizer),
             temperature=self.temperature,
             seeds=seeds,
             guide=self.guide,
