@@ -27,6 +27,7 @@ from tunery.core.console import silence
 from tunery.run.folder import is_run
 
 STEPS_PER_KILL = 5
+IN_A_SAVE = "while a checkpoint was written or deleted"
 
 
 def live(settings, stepped):
@@ -57,7 +58,7 @@ def kill_once(settings, dice, step_seconds):
     if life.exitcode != -signal.SIGKILL:
         sys.exit(f"The run ended by itself, with exit code {life.exitcode}.")
     if any(settings["out"].glob("checkpoints/.*")):
-        return "while a checkpoint was written or deleted"
+        return IN_A_SAVE
     return "in a step" if stepped.value else "before the first step"
 
 
@@ -88,6 +89,8 @@ def main():
         places = Counter(kill_once(settings, dice, step_seconds) for _ in range(options.kills))
         killed = tunery.resume(settings["out"], callbacks=[])
         print(f"{options.kills} kills: " + ", ".join(f"{n} {place}" for place, n in places.most_common()))
+        if not places[IN_A_SAVE]:
+            sys.exit("No kill fell in a save. Give more --kills.")
         for what, read in {
             "losses": losses,
             "events": lambda run: [(e["event"], e["step"], e.get("metrics")) for e in run.metrics],

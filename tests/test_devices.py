@@ -16,7 +16,7 @@ from tunery.core.errors import SettingError
 from tunery.core.types import Example, Tokens
 from tunery.devices import brands, host
 from tunery.devices.brands import open_device
-from tunery.devices.joining import Place, given_place
+from tunery.devices.joining import Place, device_index, given_place
 from tunery.devices.team import Team
 from tunery.loop.executor import Executor
 from tunery.loop.fixed import FixedExecutor
@@ -98,6 +98,16 @@ def test_a_run_from_other_hardware_resumes_on_what_is_here(tiny, tmp_path, monke
     assert [run.recipe[key] for key in ("device", "devices", "shard", "memory")] == ["auto", 1, None, None]
 
 
+def test_a_memory_ceiling_lapses_when_fewer_processes_go_on_whoever_launched_them(tiny, tmp_path):
+    settings = CASES["sft-llama"](tiny, tmp_path)
+    run = tunery.train(**EXACT, **settings, steps=1, memory="90GB", out=tmp_path / "run")
+    assert tunery.resume(run).recipe["memory"] == 90e9
+    record = run.path / "run.json"
+    record.write_text(record.read_text().replace('"processes": 1', '"processes": 8'))
+    assert tunery.resume(run).recipe["memory"] is None
+    assert '"processes": 1' in record.read_text()
+
+
 @pytest.mark.parametrize(
     ("membership", "folder", "names"),
     [
@@ -135,7 +145,8 @@ MASTER = {"MASTER_ADDR": "127.0.0.1", "MASTER_PORT": "7"}
         ({}, None),
         ({"RANK": "0", "WORLD_SIZE": "1"}, None),
         (SLURM, None),  # a batch script, which is one process
-        (SLURM | MASTER, Place(5, 8, 1, "tcp://127.0.0.1:7")),
+        (SLURM | MASTER, None),
+        (SLURM | MASTER | {"SLURM_STEP_NUM_TASKS": "8"}, Place(5, 8, 1, "tcp://127.0.0.1:7")),
         (
             SLURM | {"SLURM_STEP_NUM_TASKS": "8", "SLURM_STEP_NODELIST": "gpu[03-05,09],big1"},
             Place(5, 8, 1, "tcp://gpu03:20032"),
@@ -145,6 +156,13 @@ MASTER = {"MASTER_ADDR": "127.0.0.1", "MASTER_PORT": "7"}
 )
 def test_a_launchers_variables_give_the_processs_place(environment, place):
     assert given_place(environment) == place
+
+
+def test_only_srun_may_show_each_process_one_device_of_its_own():
+    second, srun = Place(1, 2, 1), {"SLURM_STEP_NUM_TASKS": "2"}
+    assert device_index(second, 1, srun) == 0
+    assert device_index(second, 2, srun) == 1
+    assert device_index(second, 1, {}) == device_index(second, 1, srun | {"TORCHELASTIC_RUN_ID": "a"}) == 1
 
 
 def example(*ids):
@@ -195,6 +213,13 @@ def test_the_doctor_describes_the_machine_and_checks_the_laws(capsys):
     said = capsys.readouterr().out
     assert torch.__version__ in said and str(open_device(DEVICE)) in said
     assert said.count("holds") == 4 or "one device" in said
+
+
+def test_the_doctor_does_not_pass_packing_when_the_guard_has_turned_it_off(capsys, monkeypatch):
+    monkeypatch.setattr(brands.BRANDS[DEVICE], "backend", None)
+    monkeypatch.setattr("tunery.models.guard._difference", lambda *_: "it differs")
+    assert main(["doctor", "--device", DEVICE]) == 2
+    assert "through the stock model: FAILS" in capsys.readouterr().out
 
 
 def test_the_doctor_names_a_broken_law_and_a_way_round_it(capsys, monkeypatch):

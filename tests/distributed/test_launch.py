@@ -25,6 +25,13 @@ def expected(job, tmp_path):
     return pytest.approx(losses(tunery.train(**job, out=tmp_path / "alone")), rel=1e-4)
 
 
+@pytest.fixture
+def port():
+    with socket.socket() as probe:
+        probe.bind(("127.0.0.1", 0))
+        return probe.getsockname()[1]
+
+
 def start(*command, folder, **environment):
     return subprocess.Popen(
         [sys.executable, *map(str, command)],
@@ -64,7 +71,8 @@ def test_what_cannot_be_sent_is_named_before_any_process_starts(job, tmp_path):
 def test_the_command_starts_its_processes_and_saves_once_on_sigterm(job, expected, tmp_path):
     (elsewhere := tmp_path / "elsewhere").mkdir()
     (tmp_path / "stop.py").write_text(
-        "import os\ndef stop(step):\n    if step.number == 2:\n        os.kill(os.getpid(), 15)\n"
+        "import os, signal\n"  # launch uses SIGURG itself, and must ignore one from outside
+        "def stop(step):\n    os.kill(os.getpid(), signal.SIGURG if step.number == 1 else signal.SIGTERM)\n"
     )
     words = flags(job | {"devices": 2, "out": "run", "callbacks": "stop.py:stop"})
     process = start(
@@ -115,7 +123,7 @@ def test_a_killed_process_ends_the_first_even_while_that_is_busy(job, tmp_path, 
     with pytest.raises(TrainingError, match="Process 1 was killed by SIGKILL"):
         tunery.train(**job, devices=2, callbacks=[kill], out=tmp_path / "run")
     assert time.monotonic() - killed[0] < 10
-    assert signal.getsignal(signal.SIGUSR1) == signal.SIG_DFL
+    assert signal.getsignal(signal.SIGURG) == signal.SIG_DFL
 
 
 def fail_in_a_sharded_pass(settings, team):
@@ -141,11 +149,8 @@ print("exit codes", codes, flush=True)
 """
 
 
-def test_two_torchrun_nodes_train_together_and_refuse_with_one_message(job, expected, tmp_path):
+def test_two_torchrun_nodes_train_together_and_refuse_with_one_message(job, expected, port, tmp_path):
     (tmp_path / "twice.py").write_text(TWICE)
-    with socket.socket() as probe:
-        probe.bind(("127.0.0.1", 0))
-        port = probe.getsockname()[1]
     words = json.dumps([str(word) for word in flags(job | {"out": "run"})])
     torchrun = [
         "-m",
@@ -160,3 +165,25 @@ def test_two_torchrun_nodes_train_together_and_refuse_with_one_message(job, expe
     assert "2 × " in first and first.count("Error: run holds another run") == 1
     assert not any(word in second for word in ("Training", "step ", "Error", "The model is in"))
     assert losses(tunery.Run(tmp_path / "run")) == expected
+
+
+AS_A_TASK = """
+import os, torch
+from tunery.run.launch import on_every_process
+del os.environ["OMP_NUM_THREADS"]
+torch.set_num_threads(4)
+def work(team):
+    print(team.gather((team.rank, torch.get_num_threads())), flush=True)
+    if team.rank == 1:
+        os.kill(os.getpid(), 9)
+    team.gather(None)
+on_every_process(work, "cpu")
+"""
+
+
+def test_tasks_of_a_slurm_step_meet_share_the_threads_and_notice_a_kill(port, tmp_path):
+    step = {"SLURM_STEP_NUM_TASKS": "2", "SLURM_STEP_NODELIST": "127.0.0.[1-2]", "MASTER_PORT": str(port)}
+    tasks = [start("-c", AS_A_TASK, folder=tmp_path, SLURM_PROCID=rank, **step) for rank in "01"]
+    first, second = (task.communicate(timeout=120)[0] for task in tasks)
+    assert "[(0, 2), (1, 2)]" in first and "[(0, 2), (1, 2)]" in second, first + second
+    assert tasks[0].returncode == 1 and "Another process of this run has ended" in first

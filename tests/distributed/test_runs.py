@@ -69,6 +69,21 @@ def is_sharded_when_weights_take(share, team, **settings):
     return weights.held < weights.count
 
 
+def path_when_rank_one_doubts(team, **settings):
+    """In bf16 a doubt is tried again, and sharded processes must make those passes together."""
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr("tunery.models.guard._difference", lambda *_: "it differs" if team.rank else None)
+        return Step(team, settings | {"shard": True, "precision": "bf16"}).executor.network.path
+
+
+def trackers_opened(team, **settings):
+    opened = []
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr("tunery.run.training.open_trackers", lambda *_: opened.append(None) or [])
+        train(team, **settings)
+    return len(opened)
+
+
 def evaluated(team, **settings):
     step = Step(team, settings)
     examples = list(step.job.sets["train"]["chats"])
@@ -124,6 +139,9 @@ def together(recipes, folder, tiny, alone):
         works["grown", name] = partial(resume, folder=begun.path, shard=True)
     add(("full",), rank_one_meets, run_out_of_memory, **plain)
     add(("refused",), rank_one_meets, refuse, **plain)
+    add(("doubted",), path_when_rank_one_doubts, **plain)
+    add(("tracked",), trackers_opened, **plain | {"steps": 1})
+    add(("skipping",), train, **plain | {"model": str(tiny("bart", encoder_layerdrop=0.1))}, shard=True)
     for share in (0.5, 0.9):
         add(("automatic", share), is_sharded_when_weights_take, share, **plain)
     works["taken"] = partial(train, **plain, out=alone["plain"].path)
@@ -238,6 +256,18 @@ def test_a_refusal_by_the_first_process_is_every_processs(together):
 def test_processes_with_different_data_are_refused(together, folder):
     assert all(isinstance(e, DataError) and "Process 1 has other data" in str(e) for e in together["unequal"])
     assert not (folder / "odd").exists()
+
+
+def test_one_processs_doubt_of_the_fast_path_is_every_processs(together):
+    assert together["doubted",] == ["plain", "plain"]
+
+
+def test_only_the_first_process_talks_to_trackers(together):
+    assert together["tracked",] == [1, 0]
+
+
+def test_a_model_that_cannot_be_sharded_is_refused_with_a_way_out(together):
+    assert all("skips layers at random" in str(e) and "--no-shard" in str(e) for e in together["skipping",])
 
 
 def test_all_shard_when_one_device_is_too_small(together):

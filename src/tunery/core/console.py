@@ -1,6 +1,8 @@
 """Messages to the user. They go to standard error, which leaves standard output to results."""
 
 import re
+from collections.abc import Iterator
+from contextlib import contextmanager
 
 from rich.console import Console
 
@@ -27,6 +29,16 @@ def warn(message: str) -> None:
 def silence(quiet: bool) -> None:
     """Of several processes, only the first speaks."""
     console.quiet = output.quiet = quiet
+
+
+@contextmanager
+def silenced() -> Iterator[None]:
+    """Inside, no notice or warning is shown."""
+    before, console.quiet = console.quiet, True
+    try:
+        yield
+    finally:
+        console.quiet = before
 
 
 def size(count: float) -> str:

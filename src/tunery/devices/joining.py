@@ -47,7 +47,7 @@ def given_place(environment: Mapping[str, str] = os.environ) -> Place | None:
         rank = int(environment["RANK"])
         return Place(rank, int(environment["WORLD_SIZE"]), int(get("LOCAL_RANK", rank)), "env://")
     # A batch script has SLURM_NTASKS too, but is one process. Only srun sets the step's variables.
-    size = int(get("SLURM_STEP_NUM_TASKS") or (get("MASTER_ADDR") and get("SLURM_NTASKS")) or 1)
+    size = int(get("SLURM_STEP_NUM_TASKS") or 1)
     if size == 1 or "SLURM_PROCID" not in environment:
         return None
     host = get("MASTER_ADDR") or _first_host(environment["SLURM_STEP_NODELIST"])
@@ -93,9 +93,14 @@ def join_locally(place: Place, brand: type[Device], meeting: Path) -> Iterator[T
         sys.excepthook = hook  # torch's puts a rank before each line
 
 
+def device_index(place: Place, visible: int, environment: Mapping[str, str] = os.environ) -> int:
+    """srun may show each task only its own device. torchrun never does, and two must not share one."""
+    by_srun = "SLURM_STEP_NUM_TASKS" in environment and "TORCHELASTIC_RUN_ID" not in environment
+    return 0 if by_srun and visible == 1 else place.local_rank
+
+
 def _team(place: Place, brand: type[Device]) -> Team:
-    # Slurm may show each process only its own device.
-    index = place.local_rank if brand.count() > 1 else 0
+    index = device_index(place, brand.count())
     team = Team(place.rank, place.size, index, group=dist.new_group(backend="gloo", timeout=_LONGEST_WAIT))
     if not team.leads:
         silence(True)

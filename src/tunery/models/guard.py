@@ -19,12 +19,16 @@ TOLERANCE = {"fp32": (1e-4, 1e-3), "fp16": (1e-2, 0.1), "bf16": (3e-2, 0.25)}
 """The relative difference that rounding explains, in the losses and in the gradient."""
 
 _LEAK = "its layers carry state from one document to the next"
+_FAILURE = "it does not run without padding"
 _MUTED, _HEARD = [0, 2], [1, 3, 4]
 """Of the probe's sequences, the muted lie just before a new document and just before a new branch."""
 
 
 def choose_path(network: Network, weights: Weights, sample: Sequence[Example]) -> str | None:
-    """Put the network on the fastest path that agrees with the stock model. If none does, say why."""
+    """Put the network on the fastest path that agrees with the stock model. If none does, say why.
+
+    Several processes share each verdict: they must take one path, and when sharded make the same passes.
+    """
     paths: list[Path] = ["blockwise"] if network.fast else []
     if paths and network.device.flex_attention and not has_dropout(network.model, adapters=False):
         paths.insert(0, "flex")
@@ -51,8 +55,9 @@ def _objection(network: Network, weights: Weights, sample: Sequence[Example], pa
         except Exception as error:
             if is_out_of_memory(error):
                 raise
-            return f"it does not run without padding ({type(error).__name__}: {str(error)[:120]})"
-        if reason in (None, _LEAK):  # no rounding explains a leak
+            reason = f"{_FAILURE} ({type(error).__name__}: {str(error)[:120]})"
+        reason = next(filter(None, network.device.team.gather(reason)), None)
+        if reason is None or reason.startswith((_LEAK, _FAILURE)):  # no rounding explains these
             break
     return reason
 

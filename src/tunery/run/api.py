@@ -16,6 +16,7 @@ from tunery.core.console import notice
 from tunery.core.errors import DataError, SettingError, StorageError
 from tunery.core.imports import load_function, require
 from tunery.devices.brands import BRANDS, open_device
+from tunery.devices.joining import given_place
 from tunery.devices.team import Team
 from tunery.evaluation.best import resolve_name
 from tunery.evaluation.evaluator import Evaluator
@@ -23,7 +24,7 @@ from tunery.loop.teamwork import ShardedExecutor
 from tunery.models.loading import locate
 from tunery.run import writing
 from tunery.run.assembly import assemble
-from tunery.run.folder import Run
+from tunery.run.folder import Run, read_json
 from tunery.run.job import Job, new_job, reopen_job, warn_of_changed_data
 from tunery.run.launch import carried, on_every_process
 from tunery.run.publishing import hand_back
@@ -106,7 +107,7 @@ def resume_with(run: Run, recipe: Recipe, team: Team) -> Run:
         training = Training(run, job, executor, evaluator, _callbacks(recipe, team))
         if checkpoint:
             training.restore(read_state(checkpoint, mapped=isinstance(executor, ShardedExecutor)))
-        team.lead(lambda: writing.write_recipe(run.path, recipe))
+        team.lead(lambda: writing.note_resume(run, recipe, executor))
         training.finish()
     return run
 
@@ -177,9 +178,10 @@ def _changed_recipe(run: Run, changes: dict[str, Any]) -> Recipe:
         if "callbacks" not in changes:
             notice(f"Going on without {', '.join(live)}: pass callbacks to tunery.resume to keep them.")
     # The hardware is that of the command that resumes. A ceiling for many may be too low for few.
-    if saved.pop("devices", 1) > make_recipe(merge(saved, changes)).devices:
+    saved |= {"devices": 1, "shard": None}
+    processes = place.size if (place := given_place()) else make_recipe(merge(saved, changes)).devices
+    if processes < read_json(run.path / "run.json")["processes"]:
         saved["memory"] = None
-    saved["shard"] = None
     if saved["device"] != "auto" and not BRANDS[saved["device"]].present():
         if "device" not in changes:
             notice(f"There is no {saved['device']} device here, so the device is chosen afresh.")

@@ -17,14 +17,15 @@ import transformers
 from safetensors.torch import load_file
 from tokenizers import Tokenizer, decoders, models, pre_tokenizers
 
-from tunery.core.console import console, output, printable, size
+from tunery.core.console import output, printable, silenced, size
 from tunery.core.errors import TrainingError
 from tunery.devices.brands import BRANDS, Device, open_device
 from tunery.devices.team import Team
+from tunery.loop.executor import Executor
 from tunery.models.loading import explained
 from tunery.run.api import resume, train
 from tunery.run.assembly import assemble
-from tunery.run.job import new_job
+from tunery.run.job import Job, new_job
 from tunery.run.launch import on_every_process
 from tunery.settings.loading import make_recipe
 
@@ -64,11 +65,10 @@ def examine(kind: str = "auto") -> None:
 def _laws(device: Device, folder: Path) -> Iterator[tuple[str, Callable[[Settings], float], str]]:
     """Each law, what measures how far it is off, and the way out if it fails."""
     yield "any split into micro-batches = one batch", partial(_change, {"micro_batch_tokens": 1}), _UPGRADE
-    yield (
-        "packed = one example at a time through the stock model",
-        partial(_change, {"micro_batch_tokens": 1, "packing": False}),
-        "Train with --no-packing.",
-    )
+    if device.fixed_shapes:
+        _say("packed = one example at a time: not checked, as this device always runs the stock model")
+    else:
+        yield "packed = one example at a time through the stock model", _packed, "Train with --no-packing."
     if device.backend and device.count() > 1:
         yield "two processes, replicated or sharded = one", _two_processes, "Train with --devices 1."
     else:
@@ -90,6 +90,12 @@ def _change(change: Settings, settings: Settings) -> float:
     return _gap(_gradient(settings | change, Team()), _gradient(settings, Team()))
 
 
+def _packed(settings: Settings) -> float:
+    if _assembled(settings, Team())[1].network.path == "plain":
+        raise TrainingError("the start-up check refused the fast path, so runs would be right but slower")
+    return _change({"micro_batch_tokens": 1, "packing": False}, settings)
+
+
 def _two_processes(settings: Settings) -> float:
     found = on_every_process(partial(_both_layouts, settings), settings["device"], 2)
     alone = _gradient(settings, Team())
@@ -107,9 +113,13 @@ def _resumed(folder: Path, settings: Settings) -> float:
     return _gap(*(torch.cat([tensor.flatten() for tensor in tensors]) for tensors in (found, expected)))
 
 
-def _gradient(settings: Settings, team: Team) -> torch.Tensor:
+def _assembled(settings: Settings, team: Team) -> tuple[Job, Executor]:
     job = new_job(make_recipe(settings))
-    executor = assemble(job, open_device(job.recipe.device, "fp32", team))
+    return job, assemble(job, open_device(job.recipe.device, "fp32", team))
+
+
+def _gradient(settings: Settings, team: Team) -> torch.Tensor:
+    job, executor = _assembled(settings, team)
     executor.plan = replace(executor.plan, micro_batch_tokens=job.recipe.micro_batch_tokens or 10**6)
     executor.backward(job.method.objective, job.data.examples(1))
     weights = executor.weights
@@ -140,13 +150,12 @@ def _tiny_job(folder: Path) -> Settings:
 @contextmanager
 def _scratch() -> Iterator[Path]:
     """A folder for the tiny runs, which say nothing and leave nothing in the user's cache."""
-    cache, quiet = os.environ.get("TUNERY_CACHE"), console.quiet
-    with tempfile.TemporaryDirectory() as folder:
-        os.environ["TUNERY_CACHE"], console.quiet = folder, True
+    cache = os.environ.get("TUNERY_CACHE")
+    with tempfile.TemporaryDirectory() as folder, silenced():
+        os.environ["TUNERY_CACHE"] = folder
         try:
             yield Path(folder)
         finally:
-            console.quiet = quiet
             del os.environ["TUNERY_CACHE"]
             os.environ.update({"TUNERY_CACHE": cache} if cache else {})
 

@@ -6,6 +6,9 @@ from dataclasses import dataclass
 from functools import cached_property
 from pathlib import Path
 
+import torch
+from transformers import PreTrainedModel
+
 from tunery.core.console import notice, warn
 from tunery.core.errors import ModelError, SettingError, TuneryError
 from tunery.core.types import Example
@@ -14,7 +17,7 @@ from tunery.data.overlap import cached_overlap
 from tunery.data.readers import open_source
 from tunery.data.store import Store
 from tunery.methods import Method, find_method
-from tunery.models.loading import ModelRef, load_config, load_tokenizer, locate
+from tunery.models.loading import ModelRef, explained, load_config, load_tokenizer, locate
 from tunery.run.folder import Run, read_json
 from tunery.run.resolving import find_model, new_method
 from tunery.settings.recipe import Recipe
@@ -56,6 +59,13 @@ class Job:
         weights = {name: source.weight or 1.0 for name, source in zip(sets, recipe.data, strict=True)}
         weighted = any(source.weight for source in recipe.data)
         return DataFeed(sets, weights if weighted else None, recipe.batch_size, recipe.seed, recipe.shuffle)
+
+    @cached_property
+    def outline(self) -> PreTrainedModel:
+        """The model's layers and shapes, without weights."""
+        config, trust = self.method.config, self.recipe.trust_remote_code
+        with explained(config.name_or_path), torch.device("meta"):
+            return self.method.network.auto_class.from_config(config, trust_remote_code=trust)
 
     @property
     def steps(self) -> int:

@@ -155,13 +155,14 @@ class _Workers:
             self.stop()
             brand.abort_collectives()
             if not done.wait(PATIENCE) and interruptible:
-                signal.pthread_kill(threading.main_thread().ident or 0, signal.SIGUSR1)
+                signal.pthread_kill(threading.main_thread().ident or 0, signal.SIGURG)
 
         def interrupt(*_: object) -> None:
-            if not done.is_set():
+            if self.ended and not done.is_set():
                 raise _Abandoned
 
-        before = signal.signal(signal.SIGUSR1, interrupt) if interruptible else None
+        # Not SIGUSR1, which schedulers send and users' programs handle.
+        before = signal.signal(signal.SIGURG, interrupt) if interruptible else None
         watcher = threading.Thread(target=watch, daemon=True)
         watcher.start()
         try:
@@ -170,7 +171,7 @@ class _Workers:
             done.set()
             watcher.join()
             if interruptible:
-                signal.signal(signal.SIGUSR1, before or signal.SIG_DFL)
+                signal.signal(signal.SIGURG, before or signal.SIG_DFL)
 
     def failure(self, suspected: bool) -> BaseException | None:
         """Why the first process to end did so. The others' errors only follow from that."""

@@ -15,13 +15,8 @@ def publish(checkpoint: Path, target: Path, job: Job) -> None:
     if not is_adapter(checkpoint):
         copy_model(checkpoint, target)
         return
-    auto_class, config = job.method.network.auto_class, job.method.config
-    with torch.device("meta"):
-        parameters = auto_class.from_config(
-            config, trust_remote_code=job.recipe.trust_remote_code
-        ).num_parameters()
     # A 16-bit type rounds away much of a small update, so it is only for models too big for float32.
-    dtype = torch.float32 if 5 * parameters < host.free_memory() else torch.bfloat16
+    dtype = torch.float32 if 5 * job.outline.num_parameters() < host.free_memory() else torch.bfloat16
     adapter = ModelRef(str(checkpoint), None, job.recipe.trust_remote_code, job.base)
     model = job.method.load(adapter, dtype)
     job.method.configure(model)

@@ -13,8 +13,9 @@ from tunery.loop.steps import seed_step
 from tunery.models.guard import choose_path
 from tunery.models.loading import ModelRef, fit_vocabulary, load_config
 from tunery.models.weights import Weights
-from tunery.run.assembly import trainable_model, with_fixed_shapes
+from tunery.run.assembly import with_fixed_shapes
 from tunery.run.job import Job
+from tunery.run.trainable import trainable_model
 
 
 def assemble_for_scoring(job: Job, device: Device, checkpoint: Path | None) -> Executor:

@@ -20,7 +20,7 @@ from tunery.core.errors import StorageError
 from tunery.core.observer import Observer
 from tunery.core.types import Event
 from tunery.loop.executor import Executor
-from tunery.run.folder import FORMAT, Run, is_run
+from tunery.run.folder import FORMAT, Run, is_run, read_json
 from tunery.run.job import Job, store_path
 from tunery.settings.loading import as_plain
 from tunery.settings.recipe import Recipe
@@ -70,7 +70,7 @@ def claimed(folder: Path) -> Iterator[None]:
             lock.release()
 
 
-def write_recipe(folder: Path, recipe: Recipe) -> None:
+def _write_recipe(folder: Path, recipe: Recipe) -> None:
     write_text(folder / "recipe.yaml", yaml.safe_dump(as_plain(recipe), sort_keys=False, allow_unicode=True))
 
 
@@ -88,18 +88,30 @@ def create(folder: Path, job: Job, executor: Executor) -> Run:
     write_text(folder / "data.json", json.dumps(totals | accounts, indent=1))
     with staged(folder / "tokenizer") as stage:
         job.method.tokenizer.save_pretrained(stage)
-    write_recipe(folder, job.recipe)
+    _write_recipe(folder, job.recipe)
     record = {
         "format": FORMAT,
         "versions": {"python": platform.python_version()}
         | {name: metadata.version(name) for name in ("tunery", "torch", "transformers", "peft")},
-        "hardware": str(executor.network.device),
-        "processes": executor.team.size,
-        "estimated_memory": round(executor.plan.peak),
+        **_hardware(executor),
         "data": {kind: {name: a["digest"] for name, a in found.items()} for kind, found in accounts.items()},
     }
     write_text(folder / "run.json", json.dumps(record, indent=1))
     return Run(folder)
+
+
+def note_resume(run: Run, recipe: Recipe, executor: Executor) -> None:
+    _write_recipe(run.path, recipe)
+    record = read_json(run.path / "run.json") | _hardware(executor)
+    write_text(run.path / "run.json", json.dumps(record, indent=1))
+
+
+def _hardware(executor: Executor) -> dict[str, Any]:
+    return {
+        "hardware": str(executor.network.device),
+        "processes": executor.team.size,
+        "estimated_memory": round(executor.plan.peak),
+    }
 
 
 def tidy(run: Run) -> None:

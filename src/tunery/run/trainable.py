@@ -1,0 +1,94 @@
+"""The model that a job trains: its weights loaded, its vocabulary fitted and its adapter added."""
+
+from pathlib import Path
+from typing import Any
+
+import torch
+from safetensors import safe_open
+from transformers import BitsAndBytesConfig, PreTrainedModel
+
+from tunery.core.imports import require
+from tunery.devices.brands import Device
+from tunery.loop.plan import refuse_if_too_big
+from tunery.models.loading import ModelRef, fit_vocabulary, load_config, set_dropout
+from tunery.run.folder import read_json
+from tunery.run.job import Job
+
+
+def trainable_model(job: Job, device: Device, checkpoint: Path | None, sharded: bool = False) -> Any:
+    recipe, method = job.recipe, job.method
+    live = not isinstance(recipe.model, str)
+    if live and device.team.size == 1:  # several all load the copy in the run folder, and so start alike
+        model = recipe.model
+        if recipe.dropout is not None:
+            set_dropout(model, recipe.dropout)
+    elif checkpoint and not recipe.lora:
+        model = _load(job, ModelRef(str(checkpoint), None, recipe.trust_remote_code), device, sharded)
+    else:
+        assert job.base
+        model = _load(job, job.base, device, sharded)
+        fixed = {name for name, p in recipe.model.named_parameters() if not p.requires_grad} if live else ()
+        for name, parameter in model.named_parameters():
+            if name in fixed:
+                parameter.requires_grad_(False)
+    known = model.get_input_embeddings().weight.shape[0]
+    fit_vocabulary(model, method.tokenizer)
+    method.configure(model)
+    if not recipe.lora:
+        return model
+
+    from tunery.models import lora  # peft takes a second to import
+
+    named = method.tokenizer.convert_tokens_to_ids([*recipe.new_tokens, *filter(None, [recipe.eos_token])])
+    tokens = sorted({*named, *range(known, len(method.tokenizer))})
+    assert job.base
+    model = lora.add_lora(model, recipe.lora, method.network.lora_task, job.base, tokens)
+    if checkpoint:
+        lora.load_adapter_weights(model, checkpoint)
+    return model
+
+
+def _load(job: Job, ref: ModelRef, device: Device, sharded: bool) -> PreTrainedModel:
+    recipe, config, auto_class = job.recipe, job.method.config, job.method.network.auto_class
+    if recipe.dropout is not None:
+        set_dropout(config, recipe.dropout)
+    held = job.outline.num_parameters() // (device.team.size if sharded else 1)
+    refuse_if_too_big(held, recipe, device, device.used_memory())
+    if recipe.from_scratch and ref is job.base:
+        return auto_class.from_config(config, trust_remote_code=ref.trust_remote_code, dtype=torch.float32)
+    options: dict[str, Any] = {}
+    if recipe.quantize:
+        require("bitsandbytes", "bitsandbytes")
+        options["device_map"] = {"": device.torch}
+        options["quantization_config"] = BitsAndBytesConfig(
+            load_in_4bit=True, bnb_4bit_quant_type="nf4", bnb_4bit_compute_dtype=device.dtype
+        )
+    dtype = device.dtype if recipe.lora else torch.float32
+    if sharded and not recipe.lora and not ref.base:
+        dtype = _stored_type(job, ref)
+    model = job.method.load(ref, dtype, **options)
+    for layer in model.modules():
+        # Once evaluated on a CPU, bitsandbytes would repack the layer for a kernel that has no gradient.
+        if hasattr(layer, "support_avx512bf16_for_cpu"):
+            layer.support_avx512bf16_for_cpu = False
+    return model
+
+
+def _stored_type(job: Job, ref: ModelRef) -> torch.dtype:
+    """In its file's type, a model is mapped and not copied, and can be widened a block at a time.
+
+    One that gains weights is loaded in float32 even so, or they would start otherwise than in one process.
+    """
+    stored, method, model = load_config(ref), job.method, job.outline
+    same = stored.architectures == [type(model).__name__] and stored.num_labels == method.config.num_labels
+    same &= len(method.tokenizer) <= len(model.get_input_embeddings().weight)
+    if same and (file := ref.file("model.safetensors") or _first_shard(ref)):
+        with safe_open(file, "pt") as tensors:
+            kinds = {tensors.get_slice(name).get_dtype() for name in tensors.keys()}  # noqa: SIM118
+        return {"BF16": torch.bfloat16, "F16": torch.float16}.get("".join(kinds), torch.float32)
+    return torch.float32
+
+
+def _first_shard(ref: ModelRef) -> Path | None:
+    index = ref.file("model.safetensors.index.json")
+    return index and ref.file(min(read_json(index)["weight_map"].values()))
