@@ -3,7 +3,7 @@ BIN := .venv/bin
 INSTALL := $(BIN)/pip install --quiet --constraint constraints.txt
 export HF_HUB_DISABLE_TELEMETRY := 1
 
-.PHONY: install demo test test-xla soak lint constraints
+.PHONY: install demo test test-install test-xla soak docs lint constraints
 
 install: .venv/.dev
 
@@ -13,12 +13,18 @@ demo: .venv/.core
 test: .venv/.dev
 	$(BIN)/pytest --numprocesses 2 --dist loadfile
 
+test-install: .venv/.dev
+	$(BIN)/python tests/installs.py
+
 # torch-xla 2.9 needs torch 2.9, the lowest that tunery supports.
 test-xla: .venv-xla/.ready
 	PJRT_DEVICE=CPU .venv-xla/bin/python -m pytest tests/test_xla.py tests/test_laws.py tests/distributed/test_same_gradient.py
 
 soak: .venv/.dev
 	$(BIN)/python tests/soak.py
+
+docs: .venv/.core
+	$(BIN)/python docs/generate.py
 
 lint: .venv/.dev
 	$(BIN)/ruff check

@@ -1,4 +1,4 @@
-"""The commands. Each imports what it needs when it runs, so that --help and refusals come at once."""
+"""The command line's grammar, and its entry point."""
 
 import argparse
 import contextlib
@@ -10,122 +10,51 @@ from pathlib import Path
 from typing import Any
 
 import tunery
-from tunery.core.errors import DataError, SettingError, TuneryError
+from tunery.cli.commands import chat, doctor, evaluate, export, inspect, report, resume, train
+from tunery.core.errors import TuneryError
 
 Parser = argparse.ArgumentParser
 Command = Callable[[argparse.Namespace], Any]
-_CHAT_KEYS = ("system", "max_new_tokens", "seed", "device", "precision", "revision", "trust_remote_code")
 _EVAL_KEYS = (
     "Recipe keys are flags too, such as --data FILE, --data.limit N, --columns.prompt NAME, "
     "--max-new-tokens N, --eval.answer-pattern, --device and --precision."
 )
 
 
-def _settings(options: argparse.Namespace) -> dict[str, Any]:
-    """The recipe file with the flags over it, checked before torch is imported."""
-    from tunery.cli.flags import recipe_values
-    from tunery.settings.loading import make_recipe, merge, read_yaml
+class _Print(argparse.Action):
+    """Prints `const(value)` and exits, as --version does."""
 
-    settings = merge(read_yaml(options.recipe) if options.recipe else {}, recipe_values(options))
-    make_recipe(settings)
-    return settings
+    def __call__(self, parser: Parser, options: Any, value: Any, flag: str | None = None) -> None:
+        print(self.const(value))
+        parser.exit()
 
 
-def _say(text: str) -> None:
-    from tunery.core.console import output, printable
+def _completion(shell: str) -> str:
+    from tunery.cli.completion import script
 
-    output.print(printable(text))
-
-
-def train(options: argparse.Namespace) -> None:
-    """Train a model."""
-    settings = _settings(options)
-    _say(f"The model is in {tunery.train(**settings).model}")
+    return script(_parser([], every_command=True), shell)
 
 
-def inspect(options: argparse.Namespace) -> Any:
-    """Show what would be trained, without loading weights."""
-    settings = _settings(options)
-    if not (options.show == "all" or options.show.isdecimal()):
-        raise SettingError(f"--show takes a number or 'all', not '{options.show}'.")
-    from tunery.run import inspection
-    from tunery.run.job import new_job
-    from tunery.settings.loading import make_recipe
+def _schema(_: object) -> str:
+    from tunery.settings.schema import json_schema
 
-    found = inspection.describe(
-        new_job(make_recipe(settings)), None if options.show == "all" else int(options.show)
-    )
-    if not options.json:
-        inspection.show(found)
-    return found | {"examples": [{"text": e["text"], "trained": e["trained"]} for e in found["examples"]]}
+    return json.dumps(json_schema(), indent=1)
 
 
-def resume(options: argparse.Namespace) -> None:
-    """Go on with a run from its last checkpoint."""
-    from tunery.cli.flags import recipe_values
-
-    run = tunery.Run(options.run)
-    _say(f"The model is in {tunery.resume(run, **recipe_values(options)).model}")
-
-
-def evaluate(options: argparse.Namespace) -> Any:
-    """Score a run's checkpoints, or any model, and write each prediction."""
-    from tunery.cli.flags import recipe_values
-    from tunery.cli.table import show
-    from tunery.run.evaluating import results
-
-    settings = recipe_values(options) | ({"metrics": options.metrics} if options.metrics else {})
-    untrained = not options.json if options.untrained is None else options.untrained
-    found = results(options.target, options.checkpoint, untrained, options.to, settings)
-    if not options.json:
-        show(found)
-    return [result.as_json() for result in found]
-
-
-def chat(options: argparse.Namespace) -> None:
-    """Talk to a model: one prompt, or a turn for each line of standard input."""
-    from tunery.cli.talking import lines
-    from tunery.core.console import warn
-    from tunery.run.chat import Conversation
-
-    if not 0 <= options.temperature < float("inf"):
-        raise SettingError("--temperature takes 0, for the likeliest answer, or a positive number.")
-    settings = {key: value for key in _CHAT_KEYS if (value := getattr(options, key)) is not None}
-    conversation = Conversation(options.target, options.checkpoint, options.temperature, settings)
-    for line in lines(options.prompt):
-        try:
-            _say(conversation.reply(line))
-        except DataError as error:
-            if options.prompt is not None or not sys.stdin.isatty():
-                raise
-            warn(str(error))  # at a terminal, the conversation goes on
-
-
-def export(options: argparse.Namespace) -> None:
-    """Write a checkpoint as a Hugging Face folder, an adapter or GGUF, and verify it."""
-    run = tunery.Run(options.run)
-    keys = {key: getattr(options, key) for key in ("to", "checkpoint", "format", "dtype", "push")}
-    _say(f"The export is in {tunery.export(run, **keys)}")
-
-
-def doctor(options: argparse.Namespace) -> None:
-    """Show versions, devices and memory, and check the laws on this device."""
-    from tunery.run.doctor import examine
-
-    examine(options.device)
-
-
-def report(options: argparse.Namespace) -> None:
-    """Write one HTML page about one run or several."""
-    from tunery.report.page import write_report
-
-    runs = [tunery.Run(run).path for run in options.runs]
-    _say(f"The report is in {write_report(runs, options.to or runs[0] / 'report.html')}")
-
-
-def _parser(arguments: Sequence[str]) -> Parser:
+def _parser(arguments: Sequence[str], every_command: bool = False) -> Parser:
+    """Recipe keys take time to list, so by default only the command in `arguments` gets them."""
     parser = Parser(prog="tunery", description=tunery.__doc__, allow_abbrev=False)
     parser.add_argument("--version", action="version", version=f"tunery {tunery.__version__}")
+    parser.add_argument(
+        "--completion",
+        action=_Print,
+        const=_completion,
+        choices=("bash", "zsh", "fish"),
+        help="print a completion script for this shell",
+    )
+    parser.add_argument(
+        "--schema", action=_Print, const=_schema, nargs=0, help="print a JSON Schema for recipes"
+    )
     commands = parser.add_subparsers(title="commands", metavar="COMMAND", required=True)
     takes_recipe_keys = []
 
@@ -136,7 +65,7 @@ def _parser(arguments: Sequence[str]) -> Parser:
         name = name or command.__name__
         sub = commands.add_parser(name, help=command.__doc__, description=command.__doc__, allow_abbrev=False)
         sub.set_defaults(command=command, json=False)
-        if keys and arguments[:1] == [name]:
+        if keys and (every_command or arguments[:1] == [name]):
             sub.usage, sub.epilog = f"tunery {name} {keys} [--key value ...]", epilog
             if not (epilog and {"-h", "--help"}.intersection(arguments)):
                 takes_recipe_keys.append(sub)

@@ -39,6 +39,8 @@ def _number(loader: _Loader, node: Any) -> Any:
     return loader.construct_yaml_int(node) if node.tag.endswith("int") else loader.construct_yaml_float(node)
 
 
+# As in YAML 1.2, and so in editors, 1e-4 is a number.
+_Loader.add_implicit_resolver("tag:yaml.org,2002:float", re.compile(r"\d\.?\d*e-\d+$"), list("0123456789"))
 _Loader.add_constructor("tag:yaml.org,2002:timestamp", lambda _, node: node.value)
 _Loader.add_constructor("tag:yaml.org,2002:int", _number)
 _Loader.add_constructor("tag:yaml.org,2002:float", _number)

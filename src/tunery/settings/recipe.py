@@ -21,6 +21,7 @@ from tunery.settings.text import TextSettings
 
 Fraction = Annotated[float, Field(ge=0, lt=1)]
 MethodName = Literal["sft", "text", "mlm", "classify", "dpo", "reward", "ppo", "nlpo", "a2c", "trpo", "grpo"]
+TrackerName = Literal["wandb", "clearml", "dvclive", "mlflow", "tensorboard"]
 Every = PositiveInt | Literal["epoch"]
 
 
@@ -39,7 +40,7 @@ class Lora(Section):
 
 class Save(Section):
     every: Every | None = None
-    """Steps between checkpoints, or 'epoch'. Default: every ten minutes. The last step is always saved."""
+    """Steps between checkpoints, or 'epoch'. The last step is always saved. Default: every ten minutes."""
     keep: PositiveInt | Literal["all"] = 2
     """How many of the latest checkpoints stay. The best one stays too."""
 
@@ -128,7 +129,7 @@ class Training(Section):
     seed: Annotated[int, Field(ge=0, lt=2**32)] = 0
     """Decides the order of examples, new weights, dropout and sampling."""
     lr: NonNegativeFloat | None = None
-    """The peak learning rate. Default for sft: 0.12 / hidden size up to 2e-4, or 2e-4 with LoRA."""
+    """The peak learning rate. Default: the method's own; for sft, 0.12 / hidden size up to 2e-4."""
     schedule: Literal["constant", "linear", "cosine"] = "cosine"
     """How the learning rate falls after the warm-up."""
     warmup: NonNegativeFloat = 0
@@ -162,7 +163,7 @@ class Training(Section):
     """The longest answer, wherever the model generates."""
     callbacks: Many[Function] = []
     """Functions called with each step; one may return 'stop', 'save' or 'evaluate'."""
-    trackers: Many[Literal["wandb", "clearml", "dvclive", "mlflow", "tensorboard"]] = []
+    trackers: Many[TrackerName] = []
     """Where to send settings, metrics and samples."""
     log_model: Literal["end", "checkpoint"] | None = None
     """Send the final model to the trackers, or each checkpoint too."""

@@ -1,0 +1,107 @@
+"""Writes the tables of the manual that come from the code. A test checks that they are current."""
+
+import re
+import typing
+from pathlib import Path
+
+from pydantic import BaseModel
+from pydantic_core import PydanticUndefined
+
+from tunery.cli.peers.table import FLAGS, Combined, Ignored, Key, Refused
+from tunery.settings.data import Reading, Source
+from tunery.settings.hardware import Hardware
+from tunery.settings.loading import as_plain, fields
+from tunery.settings.recipe import Training
+from tunery.settings.rl import Reward, RewardSettings
+from tunery.settings.text import TextSettings
+
+DOCS = Path(__file__).parent
+SECTIONS = {
+    "Model, data and training": Training,
+    "Reading data": Reading,
+    "One source": Source,
+    "Text and classification": TextSettings,
+    "Preferences and rewards": RewardSettings,
+    "One reward": Reward,
+    "Hardware": Hardware,
+}
+
+
+def table(*rows):
+    lines = ["| " + " | ".join(cell.replace("|", "\\|") for cell in row) + " |" for row in rows]
+    return "\n".join([lines[0], "|---" * len(rows[0]) + "|", *lines[1:]])
+
+
+def code(words):
+    return ", ".join(f"`{str(word).lower() if isinstance(word, bool) else word}`" for word in words)
+
+
+def choices(kind):
+    inner = typing.get_args(kind)
+    return (
+        list(inner) if typing.get_origin(kind) is typing.Literal else [c for k in inner for c in choices(k)]
+    )
+
+
+def key_row(key, field):
+    meaning, default = field.description, field.default
+    if found := re.fullmatch(r"(.*) Default: (.*)\.", meaning):
+        meaning, shown = found.groups()
+    elif default is PydanticUndefined:
+        shown = "required"
+    else:
+        shown = "" if default in (None, [], {}) else code([as_plain(default)])
+    if len(words := choices(field.annotation)) > 1:
+        meaning += f" One of {code(words)}."
+    return f"`{key}`", shown, meaning
+
+
+def recipe_keys():
+    parts = []
+    for title, section in SECTIONS.items():
+        own = [
+            key_row(key, field)
+            for key, field in fields(section)
+            if not isinstance(field.default, BaseModel)
+            and not (section is Source and key in Reading.model_fields)
+        ]
+        parts.append(f"## {title}\n\n{table(('Key', 'Default', 'Meaning'), *own)}")
+    return "\n\n".join(parts)
+
+
+def peer_flags():
+    def rows(kinds, cell):
+        grouped = {}
+        for name, (_, rule) in FLAGS.items():
+            if isinstance(rule, kinds):
+                grouped.setdefault(cell(rule), []).append(name)
+        return [(code(names), text) for text, names in grouped.items()]
+
+    def keys(rule):
+        return code([rule.key] if isinstance(rule, Key) else rule.keys.split(", "))
+
+    def way_out(rule):
+        allowed = [value for value in rule.harmless if value is not None and value is not False]
+        return rule.way_out + (f" {code(allowed)} is accepted." if allowed else "")
+
+    return "\n\n".join(
+        [
+            "### Translated\n\n" + table(("Theirs", "Recipe keys"), *rows(Key | Combined, keys)),
+            "### Ignored, with a notice\n\n" + table(("Theirs", "Why"), *rows(Ignored, lambda r: r.reason)),
+            "### Refused\n\n" + table(("Theirs", "Instead"), *rows(Refused, way_out)),
+        ]
+    )
+
+
+def pages():
+    """Each page as it should be: its own text, with fresh tables after the marker."""
+    marker = "<!-- The rest of this page is written by `make docs`. -->\n"
+    return {
+        path: f"{path.read_text(encoding='utf-8').partition(marker)[0]}{marker}\n{tables()}\n"
+        for path, tables in {DOCS / "recipe.md": recipe_keys, DOCS / "switching.md": peer_flags}.items()
+    }
+
+
+if __name__ == "__main__":
+    for path, text in pages().items():
+        path.write_text(text, encoding="utf-8")

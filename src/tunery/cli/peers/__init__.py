@@ -1,0 +1,1 @@
+"""Command lines written for the `transformers` example scripts and for TRL's SFT script."""
