@@ -68,6 +68,12 @@ def test_plain_pairs_are_joined_as_they_are(read):
     )
 
 
+def test_pairs_that_may_be_evaluated_keep_their_columns_for_metrics(read):
+    rows = [{**row, "level": 3} for row in pair_rows(2)]
+    assert "columns" not in read(rows)[0][0].info
+    assert read(rows, eval={"holdout": 0.5})[0][0].info["columns"] == rows[0]
+
+
 def test_pairs_that_teach_nothing_are_dropped_and_long_ones_cut(read):
     rows = [
         {"prompt": "Hi", "chosen": "yes " * 50, "rejected": "no"},

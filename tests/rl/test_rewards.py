@@ -1,5 +1,6 @@
 import asyncio
 import json
+from types import SimpleNamespace
 
 import numpy as np
 import pytest
@@ -54,6 +55,37 @@ def test_a_function_gets_the_prompts_the_completions_and_the_other_columns():
     assert calls == [(["Q1", "Q2", "Q3"], ["4", "five", " 4"], {"level": [1, 2, 3]})]
 
 
+def test_a_function_sees_the_whole_rollout_and_a_model_only_this_processs_share(classifier):
+    first_of_three = SimpleNamespace(
+        team=SimpleNamespace(lead=lambda work: work()), spread=lambda work, items: [*work(items[:1]), 7, 7]
+    )
+    found = rewards(lambda level: np.divide(level, sum(level)), {"path": classifier, "label": "glad"})
+    _, shares, glad = found(RECORDS, first_of_three).T
+    assert shares == approx([1 / 6, 2 / 6, 3 / 6]) and glad.tolist()[1:] == [7, 7]
+
+
+def test_a_function_may_change_its_arguments():
+    def turns(prompts, completions):
+        for prompt, completion in zip(prompts, completions, strict=True):
+            prompt.append({"role": "assistant", "content": completion})
+        return list(map(len, prompts))
+
+    record = {**RECORDS[0], "given": [{"role": "user", "content": "Hi"}]}
+    assert rewards(turns)([record, record])[:, 0].tolist() == [2, 2]
+
+
+def test_a_column_of_references_serves_a_row_without_an_answer():
+    record = {"given": "Q", "answer": "four", "columns": {"references": ["4", "four"]}}
+    assert rewards("F1")([record])[0, 0] == 1
+
+
+def test_a_reward_is_refused_only_if_no_row_has_what_it_needs():
+    found, bare = rewards(lambda level: 0, "exact_match"), [{"columns": {}}] * 500
+    found.check(bare + RECORDS)
+    with pytest.raises(SettingError, match="exact_match compares a completion with the row's own answer"):
+        found.check([*bare, {"columns": {"level": 1}}])
+
+
 def test_functions_and_metrics_add_up_by_weight_and_a_missing_one_is_left_out():
     async def hard(level):
         await asyncio.sleep(0)
@@ -83,6 +115,7 @@ def test_a_classifier_gives_its_labels_probability(classifier):
             lambda completions: [int(text[-1]) for text in completions],
             "raised ValueError.* on line 2 of sums",
         ),
+        (lambda level: np.reshape(level, 3)[5], "raised IndexError.* on 3 completions"),
         (lambda completions: [1], "returned 1 values, on 3 completions, starting with line 1"),
         (lambda completions: 0.5, "returned 0.5, on 3 completions"),
         (lambda completions: [1, 1, "good"], "returned 'good', on line 3"),
@@ -123,7 +156,7 @@ def test_a_run_whose_reward_failed_resumes_as_if_it_had_not(tiny, tmp_path):
     assert losses(tunery.resume(tmp_path / "run", rewards=[letters])) == losses(unbroken)
 
 
-def test_every_checkpoint_is_scored_on_new_prompts(tiny, tmp_path):
+def test_every_checkpoint_is_scored_on_new_prompts_without_a_reference(tiny, tmp_path, monkeypatch):
     new = write_jsonl(tmp_path / "new.jsonl", [{"prompt": f"Say {word}"} for word in WORDS])
     more = {
         "batch_size": 8,
@@ -133,6 +166,7 @@ def test_every_checkpoint_is_scored_on_new_prompts(tiny, tmp_path):
         "eval": {"data": {"new": str(new)}},
     }
     run = tunery.train(**EXACT | CASES["ppo-lora"](tiny, tmp_path) | more, out=tmp_path / "run")
+    monkeypatch.setattr("tunery.methods.rl.policy.Reference", None)
     found = tunery.evaluate(run, checkpoint="all", data={"new": str(new)})
     assert [result["step"] for result in found] == [1, 2]
     assert found[1]["metrics"].keys() == {"new/reward", "new/reward/letters"}

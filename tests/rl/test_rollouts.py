@@ -2,20 +2,28 @@
 
 import json
 import shutil
+from functools import cache
 
 import numpy as np
+import peft
 import pytest
 import torch
 from cases import CASES
-from harness import EXACT, Rig, flat, losses, stop_at
+from harness import EXACT, Rig, flat, losses
 from pytest import approx
 from safetensors.torch import load_file
-from transformers import AutoModelForCausalLM
+from tokenizers import Tokenizer, decoders, models
+from transformers import AutoModelForCausalLM, PreTrainedTokenizerFast
 
 import tunery
 from tunery.checkpoints.state import read_state
 from tunery.core.errors import SettingError
+from tunery.devices.brands import open_device
 from tunery.methods.rl import method as rl
+from tunery.methods.rl.frozen import Reference
+from tunery.methods.rl.rollouts import completed
+from tunery.models.loading import locate
+from tunery.models.network import CausalNetwork
 from tunery.models.sampler import Sample
 from tunery.run.job import new_job
 from tunery.settings.loading import make_recipe
@@ -30,13 +38,15 @@ def steps(run):
     return [event for event in run.metrics if event["event"] == "train"]
 
 
-def stock_logits(folder, example):
-    """The logits before each sampled token, and those tokens."""
+load_stock = cache(AutoModelForCausalLM.from_pretrained)
+
+
+def stock_logits(model, example):
+    """The logits of a model, or of a folder's, before each sampled token; and those tokens."""
+    model = model if isinstance(model, torch.nn.Module) else load_stock(model)
     ids, sampled = torch.tensor(example.parts[0].ids).long(), int(example.weight)
     with torch.no_grad():
-        return AutoModelForCausalLM.from_pretrained(folder)(ids[None]).logits[0, -sampled - 1 : -1], ids[
-            -sampled:
-        ]
+        return model(ids[None].to(model.device)).logits[0, -sampled - 1 : -1].cpu(), ids[-sampled:]
 
 
 def test_sampling_ignores_the_models_own_filters_and_kl_starts_at_zero(recipe, tiny, tmp_path):
@@ -58,6 +68,15 @@ def test_the_loss_uses_the_sampled_ids_and_not_their_text_encoded_again(recipe, 
     rig = Rig(**recipe("ppo"))
     assert rig.examples[0].info["answer"] == "cat"
     assert rig.network.lay_out(rig.examples[:1]).labels.tolist() == spelled
+
+
+def test_a_completion_that_follows_a_character_of_several_tokens_is_not_garbled(recipe):
+    backend = Tokenizer(models.BPE({f"<0x{byte:02X}>": byte for byte in range(256)}, []))
+    backend.decoder = decoders.ByteFallback()
+    method = new_job(make_recipe(recipe("grpo"))).method
+    method.tokenizer = PreTrainedTokenizerFast(tokenizer_object=backend)
+    prompt, ids = (np.array([*text.encode()]) for text in ("猫", " 犬\n"))
+    assert method.answer_text(prompt, Sample(ids, np.zeros(len(ids)), stopped=False)) == " 犬\n"
 
 
 @pytest.mark.parametrize("name", ["ppo", "nlpo", "grpo"])
@@ -115,16 +134,17 @@ def test_trpos_fisher_product_is_the_curvature_of_the_kl(recipe):
     assert update._judge(rig.examples)[1] == approx(curvature / 2, rel=0.05)
 
 
-def test_trpo_keeps_each_update_within_its_kl_bound(recipe, tiny, tmp_path):
-    settings = recipe("trpo", trpo={"max_kl": 0.02, "iterations": 3}, rollout={}, steps=1)
-    examples = Rig(**settings).examples
-    run = tunery.train(**settings, out=tmp_path / "run")
+def test_trpo_keeps_each_update_within_its_kl_bound(recipe, tiny):
+    rig = Rig(**recipe("trpo", trpo={"max_kl": 0.02, "iterations": 3}, rollout={}))
+    reported = rig.parts.update(1, rig.examples)["step_kl"]
+    rig.network.take("plain")
     old, new = (
-        torch.cat([stock_logits(m, e)[0] for e in examples]).log_softmax(1) for m in (tiny(), run.model)
+        torch.cat([stock_logits(model, example)[0] for example in rig.examples]).log_softmax(1)
+        for model in (tiny(), rig.network.stock)
     )
     moved = float((old.exp() * (old - new)).sum(1).mean())
     assert 0.005 < moved <= 0.02
-    assert steps(run)[0]["step_kl"] == approx(moved, rel=1e-3)
+    assert reported == approx(moved, rel=1e-3)
 
 
 def test_a_run_of_equal_groups_has_no_gradient_and_warns(recipe, tmp_path, capsys):
@@ -149,23 +169,23 @@ def test_equal_groups_are_sampled_again_and_the_others_are_kept(recipe):
     assert rig.parts.feed.metrics["reward"] == 2.75
 
 
-@pytest.mark.parametrize("nothing", [None, float("nan")])
-def test_a_missing_reward_is_counted_and_has_no_advantage(recipe, nothing):
-    rewards = [lambda completions: [1, nothing, 3]]
-    rig = Rig(**recipe("grpo", rewards=rewards, batch_size=3, rollout={"group": 3}, advantage="unnormalized"))
-    assert [example.info["advantages"][0] for example in rig.examples] == [-1, 0, 1]
-    assert (rig.parts.feed.metrics["missing_rewards"], rig.parts.feed.metrics["reward"]) == (1, 2)
+def test_a_missing_reward_is_counted_and_has_no_advantage(recipe):
+    rewards = [lambda completions: [1, None, np.nan, 3]]
+    rig = Rig(**recipe("grpo", rewards=rewards, rollout={"group": 4}, advantage="unnormalized"))
+    assert [example.info["advantages"][0] for example in rig.examples] == [-1, 0, 0, 1]
+    assert (rig.parts.feed.metrics["missing_rewards"], rig.parts.feed.metrics["reward"]) == (2, 2)
+    assert rig.parts.feed.metrics["kl_coefficient"] == rig.job.method.control.coefficient != 0.1
 
 
 def test_a_trained_adapter_is_the_reference_of_the_next_run_and_stays_so(recipe, tmp_path):
     tuned = tunery.train(**recipe("sft-lora", steps=2, lr=0.05), out=tmp_path / "sft")
     start = {"model": str(tuned.checkpoint("last")), "lora": {"rank": 2}}
-    assert Rig(**recipe("ppo", **start)).parts.feed.metrics["kl"] == 0
     assert losses(tunery.train(**recipe("dpo", **start, steps=1), out=tmp_path / "dpo")) == [
         approx(np.log(2))
     ]
 
     rig = Rig(**recipe("ppo", **start, rollout={"size": 4, "passes": 1}, lr=0.05))
+    assert rig.parts.feed.metrics["kl"] == 0
     rig.parts.update(1, rig.examples)
     example = rig.parts.feed.examples(2)[0]
     logits, sampled = stock_logits(tuned.model, example)
@@ -174,10 +194,23 @@ def test_a_trained_adapter_is_the_reference_of_the_next_run_and_stays_so(recipe,
     assert example.info["logprobs"] != approx(expected, abs=1e-2)
 
 
+def test_a_live_models_own_adapter_is_part_of_the_reference(tiny, tmp_path):
+    config = peft.LoraConfig(task_type="CAUSAL_LM", r=2, init_lora_weights=False)
+    tuned = peft.get_peft_model(AutoModelForCausalLM.from_pretrained(tiny()), config)
+    tuned.save_pretrained(tmp_path)
+    policy = CausalNetwork(tuned, open_device("cpu", "fp32"))
+    batch = policy.lay_out([completed([5, 6, 7], None, {"logprobs": [0, 0]})])
+    reference = Reference(policy, locate(str(tmp_path)), tokenizer=(), lora=False)
+    torch.testing.assert_close(reference.logprobs(policy, batch), policy.predict(batch).logprobs())
+
+
 def test_the_value_head_resumes_with_lora_and_stays_out_of_the_adapter(recipe, tmp_path):
-    settings = recipe("ppo-lora", steps=5, lr=0.01)
+    settings = recipe(
+        "ppo-lora", steps=3, lr=0.01, rollout={"size": 4, "passes": 2}, save={"every": 1, "keep": 3}
+    )
     unbroken = tunery.train(**settings, out=tmp_path / "unbroken")
-    resumed = tunery.resume(tunery.train(**settings, out=tmp_path / "stopped", callbacks=[stop_at(3)]))
+    later = shutil.ignore_patterns("step-[23]", "model")
+    resumed = tunery.resume(shutil.copytree(unbroken.path, tmp_path / "stopped", ignore=later))
     expected, found = (
         [c["info"]["values"] for c in read_state(run.checkpoint("last"))["rollout"]["completions"]]
         for run in (unbroken, resumed)
@@ -196,6 +229,11 @@ def test_an_epoch_asks_each_prompt_and_a_pass_deals_each_completion_once(recipe)
     assert len(asked) == 12 and sorted(asked[:11]) == list(range(1, 12))
     passes = [[index for step in steps for index in schedule.dealt(step)] for steps in ((1, 2, 3), (4, 5, 6))]
     assert sorted(passes[0]) == sorted(passes[1]) == list(range(8)) and passes[0] != passes[1]
+
+
+def test_a_setting_of_another_method_brings_a_warning(recipe, capsys):
+    new_job(make_recipe(recipe("grpo", beta=0.5, critic={"gamma": 1}, nlpo={"refresh": 2})))
+    assert "grpo does not use beta, nlpo. Its KL penalty is set with --kl." in capsys.readouterr().err
 
 
 def test_a_completion_ends_at_max_length(recipe):

@@ -12,7 +12,7 @@ from tunery.data.columns import Cells, flags
 from tunery.data.framing import PROMPT_ROLES, FramedEncoder, Prompt, assistant, cut, is_messages, longest_side
 from tunery.data.messages import Message, RowError, as_text, read_messages
 from tunery.data.rows import Dropped, Kept, Row
-from tunery.data.whole_rows import refuse_long
+from tunery.data.whole_rows import json_safe, refuse_long
 
 _SIDES = ("chosen", "rejected")
 
@@ -21,6 +21,7 @@ class PairEncoder(FramedEncoder):
     """The prompt is a column of its own, or what the two sides start with."""
 
     title = "preference pairs"
+    keeps_columns = False
     roles = {  # noqa: RUF012
         "chosen": ("chosen", "chosen_response", "response_chosen", "preferred"),
         "rejected": ("rejected", "rejected_response", "response_rejected", "dispreferred"),
@@ -48,7 +49,8 @@ class PairEncoder(FramedEncoder):
         parts = cut(chosen, self.limit), cut(rejected, self.limit)
         if np.array_equal(parts[0].ids, parts[1].ids):
             return Dropped(row.file, row.line, f"the answers differ only past max_length ({self.limit})")
-        example = Example(parts, {"prompt_length": asked, "reference": answers[0]["content"]})
+        columns = {"columns": json_safe(row.fields | fields)} if self.keeps_columns else {}
+        example = Example(parts, {"prompt_length": asked, "reference": answers[0]["content"], **columns})
         return Kept(row.file, row.line, example, len(chosen) + len(rejected) - example.tokens)
 
     def _read(self, cells: Cells) -> tuple[Prompt, list[Message]]:
@@ -71,6 +73,12 @@ class PairEncoder(FramedEncoder):
         # The prompt ends before a blank, where tokens end too.
         start = re.sub(r"\s*\S*\Z", "", commonprefix(values), count=1)  # noqa: RUF071
         return start, [assistant(value[len(start) :]) for value in values]
+
+
+class EvaluatedPairEncoder(PairEncoder):
+    """Pairs with their row's columns, which a metric function may ask for."""
+
+    keeps_columns = True
 
 
 class ScoredPairEncoder(PairEncoder):

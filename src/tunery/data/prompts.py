@@ -21,8 +21,7 @@ from tunery.data.framing import (
 from tunery.data.messages import Message, RowError, as_text, read_messages
 from tunery.data.rows import Dropped, Kept, Row
 from tunery.data.shapes import ROLES
-from tunery.data.supervised import json_safe
-from tunery.data.whole_rows import refuse_long
+from tunery.data.whole_rows import json_safe, refuse_long
 
 
 class PromptEncoder(FramedEncoder):

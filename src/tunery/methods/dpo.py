@@ -12,7 +12,7 @@ import torch
 from transformers import PreTrainedConfig
 
 from tunery.core.metric import Metric
-from tunery.data.pairs import PairEncoder
+from tunery.data.pairs import EvaluatedPairEncoder, PairEncoder
 from tunery.methods.rl.policy import Policy
 from tunery.methods.rl.preferences import PAIR_METRICS, Preference
 from tunery.models.batch import Batch
@@ -20,7 +20,6 @@ from tunery.settings.recipe import Recipe
 
 
 class Dpo(Policy):
-    encoder = PairEncoder
     objective: Any
 
     def __init__(self, recipe: Recipe, tokenizer: Any, config: PreTrainedConfig) -> None:
@@ -30,6 +29,9 @@ class Dpo(Policy):
     @classmethod
     def defaults(cls, recipe: Recipe, config: PreTrainedConfig) -> dict[str, Any]:
         return super().defaults(recipe, config) | {"lr": 5e-5 if recipe.lora else 2e-6}
+
+    def encoder(self, evaluation: bool) -> type[PairEncoder]:
+        return EvaluatedPairEncoder if self.keeps_columns(evaluation) else PairEncoder
 
     def _scores(self, network: Any, batch: Batch) -> torch.Tensor:
         # The reference goes first, so that its activations are gone before the policy's are kept.

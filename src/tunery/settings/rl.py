@@ -17,6 +17,16 @@ from tunery.settings.base import Many, Named, Section
 
 REWARDED = ("ppo", "nlpo", "a2c", "trpo", "grpo")
 """The methods that sample completions and learn from their rewards."""
+_USED_BY = {
+    "beta": ("dpo",),
+    "rollout": REWARDED,
+    "kl": REWARDED,
+    "ratio_clip": ("ppo", "nlpo", "grpo"),
+    "advantage": ("grpo",),
+    "critic": ("ppo", "nlpo", "a2c", "trpo"),
+    "nlpo": ("nlpo",),
+    "trpo": ("trpo",),
+}
 Share = Annotated[float, Field(ge=0, le=1)]
 
 
@@ -37,7 +47,7 @@ def _as_reward(value: Any) -> Any:
 
 class Rollout(Section):
     size: PositiveInt | None = None
-    """Completions sampled at a time. Default: batch_size; for ppo and nlpo, four times that."""
+    """Completions sampled at a time. Default: the fewest batches of whole groups; 4 or more for ppo, nlpo."""
     group: PositiveInt | None = None
     """Completions of each prompt. Default: 8 for grpo, else 1."""
     passes: PositiveInt | None = None
@@ -98,6 +108,12 @@ class RewardSettings(Section):
     critic: Critic = Critic()
     nlpo: Nlpo = Nlpo()
     trpo: Trpo = Trpo()
+
+    def unused_rl_settings(self) -> list[str]:
+        """Those that differ from their defaults, though the method never reads them."""
+        method, usual = getattr(self, "method", None), RewardSettings.model_fields
+        changed = [key for key in _USED_BY if getattr(self, key) != usual[key].default]
+        return [key for key in changed if method not in _USED_BY[key]]
 
     @field_validator("kl", mode="before")
     @classmethod

@@ -79,12 +79,12 @@ class ActorCritic(PolicyGradient):
         notes = [
             {"advantages": [0.0] * len(c.info["values"]), "returns": c.info["values"]} for c in completions
         ]
-        estimates = []
+        # Centred, so that the critic is right on average from the start, whatever the reward's offset.
+        centred, estimates = rewards - (rewards[known].mean() if len(known) else 0), []
         for place in known:
             info = completions[place].info
             earned = self.control.coefficient * np.subtract(info["reference"], info["logprobs"])
-            # Centred, so that the critic is right on average from the start, whatever the reward's offset.
-            earned[-1] += rewards[place] - rewards[known].mean()
+            earned[-1] += centred[place]
             estimates.append(gae(earned, np.array(info["values"]), critic.gamma, critic.lam))
             notes[place]["returns"] = (estimates[-1] + info["values"]).tolist()
         for place, advantages in zip(known, whiten(estimates), strict=True):

@@ -7,6 +7,7 @@ from typing import Any, TypeVar
 
 import torch
 
+from tunery.devices.brands import Device
 from tunery.models.batch import Batch
 from tunery.models.loading import ModelRef, fit_vocabulary, load_model
 from tunery.models.network import Network
@@ -23,6 +24,13 @@ def frozen(network: N) -> N:
     return network
 
 
+def load_frozen(ref: ModelRef, kind: type[N], device: Device, tokenizer: Any) -> N:
+    # An adapter is merged in float32, as the policy's is: 16 bits would round much of it away.
+    model = load_model(ref, kind.auto_class, torch.float32 if ref.base else device.dtype)
+    fit_vocabulary(model, tokenizer)
+    return frozen(kind(model, device))
+
+
 def whole(master: Any) -> torch.Tensor:
     """A master's values, gathered if it is sharded."""
     return (master.full_tensor() if hasattr(master, "full_tensor") else master).detach()
@@ -31,13 +39,10 @@ def whole(master: Any) -> torch.Tensor:
 class Reference:
     """The model that the run started from. Under LoRA, that is the policy with its adapter switched off."""
 
-    def __init__(self, policy: Network, base: ModelRef, tokenizer: Any) -> None:
+    def __init__(self, policy: Network, base: ModelRef, tokenizer: Any, lora: bool) -> None:
+        """Without `lora`, any adapter came with the model, and is part of what the run started from."""
         self._adapters = [module for module in policy.modules() if hasattr(module, "_disable_adapters")]
-        self._network: Any = None
-        if not self._adapters:
-            model = load_model(base, policy.auto_class, policy.device.dtype)
-            fit_vocabulary(model, tokenizer)
-            self._network = frozen(type(policy)(model, policy.device))
+        self._network: Any = None if lora else load_frozen(base, type(policy), policy.device, tokenizer)
 
     @torch.no_grad()
     def logprobs(self, policy: Any, batch: Batch, temperature: float = 1.0) -> torch.Tensor:

@@ -31,7 +31,6 @@ from tunery.settings.recipe import Recipe
 class PolicyGradient(Policy):
     """A completion's `info` has a list over its sampled tokens for each thing that the loss reads."""
 
-    encoder = PromptEncoder
     objective: Any
     usual_rollout: ClassVar[dict[str, int]] = {"batches": 1, "group": 1, "passes": 1}
     """The defaults of `rollout`, with its size in batches."""
@@ -98,10 +97,11 @@ class PolicyGradient(Policy):
         return completions
 
     def answer_text(self, prompt: Ids, found: Sample) -> str:
-        """The text as it follows the prompt, its first blank included, without the tokens that frame it."""
+        """Unlike an answer that is shown, a completion keeps its blanks: the prompt plus it is the text."""
         framing = {self.tokenizer.bos_token_id, self.tokenizer.pad_token_id}
         ids = [token for token in found.ids[: -1 if found.stopped else None].tolist() if token not in framing]
-        lead = [] if self.config.is_encoder_decoder else prompt[-1:].tolist()
+        # The whole prompt: its last token alone may be half a character, and garble the bytes after it.
+        lead = [] if self.config.is_encoder_decoder else prompt.tolist()
         before, text = (
             self.tokenizer.decode(x, clean_up_tokenization_spaces=False) for x in (lead, lead + ids)
         )
@@ -119,28 +119,31 @@ class PolicyGradient(Policy):
 
         measured = executor.map(notes, completions)
         completions = [noted(found, **more) for found, more in zip(completions, measured, strict=True)]
-        credits, coefficient = self.credit(completions, rewards), self.control.coefficient
         policy, reference = (
             torch.tensor([value for found in completions for value in found.info[name]], dtype=torch.float64)
             for name in ("logprobs", "reference")
         )
         kl = float(kl_estimate(policy, reference).mean())
-        self.control.observe(kl)
+        self.control.observe(kl)  # first, so that credit, loss and log all have one coefficient
+        credits = self.credit(completions, rewards)
         metrics = {"kl": kl} if "logprobs" in measured[0] else {}  # else the loss measures it, more exactly
-        metrics |= {"kl_coefficient": coefficient} if self.recipe.kl.target else {}
+        metrics |= {"kl_coefficient": self.control.coefficient} if self.recipe.kl.target else {}
         return [noted(found, **more) for found, more in zip(completions, credits, strict=True)], metrics
 
     @classmethod
     def defaults(cls, recipe: Recipe, config: PreTrainedConfig) -> dict[str, Any]:
         return super().defaults(recipe, config) | {"lr": 2e-4 if recipe.lora else 1e-5}
 
+    def encoder(self, evaluation: bool) -> type[PromptEncoder]:
+        return PromptEncoder
+
     def adopt(self, train: Mapping[str, Store]) -> None:
         super().adopt(train)
-        rows = (example.info["columns"] for store in train.values() for example in store[:100])
-        self.rewards.check(dict.fromkeys(name for row in rows for name in row))
+        self.rewards.check(example.info for store in train.values() for example in store)
 
     def equip(self, network: Any) -> None:
-        super().equip(network)
+        if network.training:  # evaluation needs no reference, whose model may be out of reach by then
+            super().equip(network)
         self.rewards.load(network.device)
 
     def largest(self, example: Example) -> Example:

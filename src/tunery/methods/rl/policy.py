@@ -4,7 +4,7 @@ from typing import Any
 
 from transformers import PreTrainedConfig
 
-from tunery.core.console import notice
+from tunery.core.console import notice, warn
 from tunery.core.errors import SettingError
 from tunery.data.framing import FramedEncoder
 from tunery.data.prepare import prepare
@@ -29,7 +29,6 @@ def without_dropout(recipe: Recipe) -> Recipe:
 class Policy(Sft):
     """Prompts, end tokens and templates are those of supervised training, for both kinds of model."""
 
-    encoder: type[FramedEncoder]
     reference: Reference
 
     def __init__(self, recipe: Recipe, tokenizer: Any, config: PreTrainedConfig) -> None:
@@ -38,6 +37,10 @@ class Policy(Sft):
                 f"from_scratch: {recipe.method} holds the model close to the one it starts from, so it needs "
                 "a trained one. Train with sft or text first, and give that run as --model."
             )
+        if unused := recipe.unused_rl_settings():
+            # Elsewhere, `beta` is GRPO's KL coefficient too.
+            hint = " Its KL penalty is set with --kl." * ("beta" in unused)
+            warn(f"{recipe.method} does not use {', '.join(unused)}.{hint}")
         super().__init__(without_dropout(recipe), tokenizer, config)
 
     @classmethod
@@ -45,11 +48,14 @@ class Policy(Sft):
         kind = super().variant(config)
         return type(cls.__name__, (kind, Seq2Seq), {}) if config.is_encoder_decoder else kind
 
+    def encoder(self, evaluation: bool) -> type[FramedEncoder]:
+        raise NotImplementedError
+
     def prepare(self, source: Source, opened: Any, evaluation: bool) -> Store:
         start = decoder_start(self.config) if self.config.is_encoder_decoder else None
-        encoder = self.encoder(self.tokenizer, self.recipe, source, start)
+        encoder = self.encoder(evaluation)(self.tokenizer, self.recipe, source, start)
         return prepare(opened, encoder, bad_rows=self.recipe.bad_rows)
 
     def equip(self, network: Any) -> None:
         assert self.base
-        self.reference = Reference(network, self.base, self.tokenizer)
+        self.reference = Reference(network, self.base, self.tokenizer, bool(self.recipe.lora))

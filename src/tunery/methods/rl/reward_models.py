@@ -14,9 +14,9 @@ from tunery.data.framing import Framing, as_chat, assistant
 from tunery.data.shapes import Conversation
 from tunery.devices.brands import Device
 from tunery.loop.splitting import micro_batches
-from tunery.methods.rl.frozen import frozen
+from tunery.methods.rl.frozen import load_frozen
 from tunery.models.classifier import ClassifierNetwork, has_head
-from tunery.models.loading import load_config, load_model, load_tokenizer, locate, position_limit
+from tunery.models.loading import load_config, load_tokenizer, locate, position_limit
 from tunery.settings.recipe import Recipe
 
 
@@ -55,8 +55,7 @@ class ModelReward:
         self._limit = position_limit(self._config, self._tokenizer)
 
     def load(self, device: Device) -> None:
-        model = load_model(self._ref, ClassifierNetwork.auto_class, device.dtype)
-        self._network = frozen(ClassifierNetwork(model, device))
+        self._network = load_frozen(self._ref, ClassifierNetwork, device, self._tokenizer)
 
     @torch.no_grad()
     def __call__(

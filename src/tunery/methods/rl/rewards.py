@@ -1,24 +1,27 @@
 """The `rewards` setting as named functions of completions, and their weighted total."""
 
 import asyncio
+import copy
 import difflib
 import inspect
 import math
 import threading
-from collections.abc import Awaitable, Callable, Collection, Sequence
+from collections.abc import Awaitable, Callable, Iterable, Sequence
 from functools import cache, partial
 from pathlib import Path
 from typing import Any
 
 import numpy as np
+import torch
 
 from tunery.core.errors import SettingError, TrainingError, TuneryError
 from tunery.core.imports import is_reference, load_function
 from tunery.core.metric import Metric, Record
 from tunery.devices.brands import Device
+from tunery.loop.executor import Executor
 from tunery.methods.rl.advantages import Numbers
 from tunery.methods.rl.reward_models import ModelReward
-from tunery.metrics import NAMES, scorer
+from tunery.metrics import NAMES, NEED_REFERENCES, scorer
 from tunery.metrics.answers import share
 from tunery.settings.loading import LIVE
 from tunery.settings.recipe import Recipe
@@ -36,26 +39,49 @@ class Rewards:
         self.names = [function.name for function in self._functions]
         if twice := next((name for name in self.names if self.names.count(name) > 1), None):
             raise SettingError(f"rewards: two are called '{twice}'. Give one as {{path: …, name: other}}.")
+        comparing = set(map(str.lower, NEED_REFERENCES))
+        self._compared = [reward.path for reward in recipe.rewards if str(reward.path).lower() in comparing]
         self._weights = np.array([reward.weight for reward in recipe.rewards])
         self._last: tuple[list[Record], Numbers] = ([], np.empty(0))
 
-    def check(self, columns: Collection[str]) -> None:
-        """Refuse a function that needs a column which the data does not have."""
-        for function in self._functions:
-            if lacking := [name for name in function.required if name not in (*_GIVEN, *columns)]:
-                raise SettingError(
-                    f"rewards: {function.name} takes '{lacking[0]}', which the data does not have. "
-                    f"It can take {', '.join([*_GIVEN, *columns])}, each a list."
-                )
+    def check(self, prompts: Iterable[Record]) -> None:
+        """Refuse a reward that needs what no row has. Rows are read only until all of it has been seen."""
+        needed = {name: function.name for function in self._functions for name in function.required}
+        offered, answered = dict.fromkeys(_GIVEN), not self._compared
+        for prompt in prompts:
+            offered |= prompt["columns"]
+            answered = answered or "reference" in prompt or "references" in prompt["columns"]
+            if answered and needed.keys() <= offered.keys():
+                return
+        if lacking := next((name for name in needed if name not in offered), None):
+            raise SettingError(
+                f"rewards: {needed[lacking]} takes '{lacking}', which the data does not have. "
+                f"It can take {', '.join(offered)}, each a list."
+            )
+        if not answered:
+            raise SettingError(
+                f"rewards: {self._compared[0]} compares a completion with the row's own answer, and no row "
+                "has one as a text. Name its column with --columns.completion."
+            )
 
     def load(self, device: Device) -> None:
         for function in self._functions:
             if isinstance(function.call, ModelReward):
                 function.call.load(device)
 
-    def __call__(self, records: Sequence[Record]) -> Numbers:
+    @torch.no_grad()
+    def __call__(self, records: Sequence[Record], executor: Executor | None = None) -> Numbers:
         """[records, 1 + rewards]: the total, then each. A missing one is NaN, and not in the total."""
-        each = np.array([function(records) for function in self._functions]).T
+
+        def score(function: _Function) -> list[float]:
+            if executor is None:
+                return function(records)
+            if isinstance(function.call, ModelReward):
+                return executor.spread(function, records)
+            # A function may compare completions, so it gets them all, however many processes there are.
+            return executor.team.lead(partial(function, records))
+
+        each = np.array([score(function) for function in self._functions]).T
         total = np.where(np.isnan(each).all(1), np.nan, np.nansum(each * self._weights, 1))
         return np.column_stack([total, each])
 
@@ -99,7 +125,8 @@ def _resolve(reward: Reward, recipe: Recipe) -> tuple[str, Callable[..., Any]]:
 
 def _is_metric(name: str) -> bool:
     """A near miss counts, so that it is refused as a metric and not looked for on the hub."""
-    return not Path(name).expanduser().exists() and bool(difflib.get_close_matches(name, NAMES, 1, 0.7))
+    near = difflib.get_close_matches(name.lower(), NAMES, 1, 0.7)
+    return bool(near) and "/" not in name and not Path(name).exists()
 
 
 class _Function:
@@ -119,8 +146,8 @@ class _Function:
         except TuneryError:
             raise
         except Exception as error:
-            culprit = self._culprit(records)
-            where = _row(culprit) if culprit else f"{_rows(records)}, though on none of them alone"
+            culprit = self._culprit(records, type(error))
+            where = _row(culprit) if culprit else f"{_rows(records)}, though not so on any alone"
             raise self._failure(f"raised {type(error).__name__}: {error}", where, "Mend it") from error
         if not isinstance(found, list | tuple) or len(found) != len(records):
             what = f"{len(found)} values" if isinstance(found, list | tuple) else f"{found!r:.60}"
@@ -130,24 +157,31 @@ class _Function:
     def _ask(self, records: Sequence[Record]) -> Any:
         given = {"prompts", "completions"} | (_GIVEN.keys() & self._named)
         rows = [
-            {**record["columns"], **{argument: record.get(_GIVEN[argument]) for argument in given}}
+            {**record["columns"], **{name: record[_GIVEN[name]] for name in given if _GIVEN[name] in record}}
             for record in records
         ]
-        names = {name for row in rows for name in row if self._takes_all or name in self._named}
-        found = self.call(**{name: [row.get(name) for row in rows] for name in {*names, *self.required}})
+        offered = {*given, *self.required, *(name for row in rows for name in row)}
+        # Copies, as a group shares its row, and a function may well append the answer to the messages.
+        found = self.call(
+            **{
+                name: [copy.deepcopy(row.get(name)) for row in rows]
+                for name in sorted(offered if self._takes_all else offered & self._named)
+            }
+        )
         if inspect.isawaitable(found):
             found = asyncio.run_coroutine_threadsafe(_awaited(found), _event_loop()).result()
         return found.tolist() if hasattr(found, "tolist") else found
 
-    def _culprit(self, records: Sequence[Record]) -> Record | None:
-        """A record on which the function raises, found by halving."""
+    def _culprit(self, records: Sequence[Record], kind: type[Exception]) -> Record | None:
+        """A record on which the function raises this kind of error, found by halving."""
         if len(records) == 1:
             return records[0]
         for half in (records[: len(records) // 2], records[len(records) // 2 :]):
             try:
                 self._ask(half)
-            except Exception:
-                return self._culprit(half)
+            except Exception as error:
+                if type(error) is kind:  # any other may only mean that the function needs whole groups
+                    return self._culprit(half, kind)
         return None
 
     def _number(self, value: Any, record: Record) -> float:

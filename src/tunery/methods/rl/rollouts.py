@@ -106,7 +106,9 @@ class RolloutFeed:
                     "prompt": method.tokenizer.decode(method.prompt(prompt)),
                     "answer": completion.info["answer"],
                 }
-                for prompt, completion in list(zip(prompts, completions, strict=True))[:_SAMPLES_SHOWN]
+                for prompt, completion in list(zip(prompts, completions, strict=True))[::group][
+                    :_SAMPLES_SHOWN
+                ]
             ]
 
     def _draw(
@@ -125,8 +127,7 @@ class RolloutFeed:
             {**prompts[place].info, "source": prompts[place].source, "answer": completion.info["answer"]}
             for place, completion in zip(places, completions, strict=True)
         ]
-        rewards = executor.spread(lambda share: method.rewards(share).tolist() if share else [], records)
-        return completions, np.array(rewards)
+        return completions, method.rewards(records, executor)
 
     def _describe(self, completions: list[Example], rewards: Numbers) -> dict[str, float]:
         known = (column[~np.isnan(column)] for column in rewards.T)
