@@ -163,3 +163,12 @@ def test_the_card_compares_the_exported_step_with_the_untrained_model():
     assert "<td>training loss</td><td></td><td>0.25</td>" in page
     assert "<h1>*out*</h1>" in page
     assert "ada" not in page
+
+
+def test_the_card_tells_of_remote_code_and_of_a_start_from_random_weights():
+    settings = {"model": "ada/tiny", "method": "text", "from_scratch": True, "trust_remote_code": True}
+    card = ModelCard(
+        Card("out", "hf", "AutoModelForCausalLM", {}, False, "ada/tiny", settings, 1, []).render("", [])
+    )
+    assert card.data.base_model is None and "fine-tune" not in card.text
+    assert blocks(card)["python"].count("from_pretrained('out', trust_remote_code=True)") == 2

@@ -9,6 +9,8 @@ from typing import Any
 
 import yaml
 from huggingface_hub import ModelCardData
+from transformers import PreTrainedConfig
+from transformers.models.auto import modeling_auto
 
 from tunery.core.types import Event
 
@@ -16,9 +18,21 @@ _LOCAL = ("out", "callbacks", "trackers", "log_model", "save", "memory")
 _PROSE = ("system", "template_args", "answer_pattern", "new_tokens", "eos_token")  # may open with a slash
 _TASKS = {
     "AutoModelForCausalLM": "text-generation",
+    "AutoModelForImageTextToText": "image-text-to-text",
     "AutoModelForMaskedLM": "fill-mask",
     "AutoModelForSequenceClassification": "text-classification",
 }
+_IN_PEFT = ("AutoModelForCausalLM", "AutoModelForSeq2SeqLM", "AutoModelForSequenceClassification")
+
+
+def loader_name(auto_class: Any, config: PreTrainedConfig) -> str:
+    """The class that loads the model without tunery, which teaches the causal one more multimodal models."""
+    taught = (
+        auto_class.__name__ == "AutoModelForCausalLM"
+        and config.model_type in modeling_auto.MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING_NAMES
+        and config.model_type not in modeling_auto.MODEL_FOR_CAUSAL_LM_MAPPING_NAMES
+    )
+    return "AutoModelForImageTextToText" if taught else auto_class.__name__
 
 
 @dataclass(frozen=True)
@@ -38,15 +52,18 @@ class Card:
     def render(self, verified: str, stops: Sequence[int]) -> str:
         library = {"hf": "transformers", "adapter": "peft", "gguf": "gguf"}[self.format]
         relation = "adapter" if self.format == "adapter" else "finetune"
+        what = "A LoRA adapter for" if self.format == "adapter" else "A fine-tune of"
+        base = self.base
+        if self.settings.get("from_scratch"):
+            what, base = "New weights for the architecture and tokenizer of", None
         front = ModelCardData(
-            base_model=self.base,
-            base_model_relation=relation if self.base else None,
+            base_model=base,
+            base_model_relation=relation if base else None,
             library_name=library,
             pipeline_tag=_TASKS.get(self.auto_class),
             tags=["tunery", self.settings["method"], *(["lora"] if self.settings.get("lora") else [])],
         )
         settings = _public({key: value for key, value in self.settings.items() if key not in _LOCAL})
-        what = "A LoRA adapter for" if self.format == "adapter" else "A fine-tune of"
         parts = [
             f"---\n{front.to_yaml()}\n---",
             f"# {_text(self.name)}",
@@ -66,18 +83,7 @@ class Card:
     def _usage(self, stops: Sequence[int]) -> str:
         if self.format == "gguf":
             return "Give the GGUF file to `llama-server -m`, or the Modelfile to `ollama create NAME -f`."
-        library, loader, head = "transformers", self.auto_class, ""
-        # PEFT has no loader for masked models. Its nearest would leave out the head and the adapter.
-        if self.format == "adapter" and not loader.endswith("MaskedLM"):
-            library, loader = "peft", loader.replace("AutoModel", "AutoPeftModel")
-            if loader.endswith("Classification"):  # PEFT takes the head's size from the base
-                head = f", id2label={dict(self.labels)!r}, ignore_mismatched_sizes=True"
-        lines = [
-            f"from {library} import {loader}",
-            "from transformers import AutoTokenizer\n",
-            f"tokenizer = AutoTokenizer.from_pretrained({self.name!r})",
-            f"model = {loader}.from_pretrained({self.name!r}{head})",
-        ]
+        lines = self._loading()
         if self.chats:
             system = [{"role": "system", "content": text} for text in [self.settings.get("system")] if text]
             arguments = f", **{found!r}" if (found := self.settings.get("template_args")) else ""
@@ -88,13 +94,38 @@ class Card:
             ]
         else:
             lines.append("inputs = tokenizer('Hello', return_tensors='pt')")
-        if self.auto_class.endswith(("CausalLM", "Seq2SeqLM")):
+        if self.auto_class.endswith(("CausalLM", "Seq2SeqLM", "ImageTextToText")):
             # PEFT takes the generation config from the base.
             until = f", eos_token_id={list(stops)}" if self.format == "adapter" and stops else ""
             lines.append(f"print(tokenizer.decode(model.generate(**inputs, max_new_tokens=64{until})[0]))")
         else:
             lines.append("print(model(**inputs).logits)")
         return _fenced("\n".join(lines) + "\n", "python")
+
+    def _loading(self) -> list[str]:
+        """The lines that make `tokenizer` and `model`."""
+        name, loader = repr(self.name), self.auto_class
+        trust = ", trust_remote_code=True" if self.settings.get("trust_remote_code") else ""
+        imports = [f"from transformers import {loader}, AutoTokenizer"]
+        if self.format != "adapter":
+            model = [f"model = {loader}.from_pretrained({name}{trust})"]
+        elif loader in _IN_PEFT:
+            loader, head = loader.replace("AutoModel", "AutoPeftModel"), ""
+            if loader.endswith("Classification"):  # PEFT takes the head's size from the base
+                head = f", id2label={dict(self.labels)!r}, ignore_mismatched_sizes=True"
+            imports = [f"from peft import {loader}", "from transformers import AutoTokenizer"]
+            model = [f"model = {loader}.from_pretrained({name}{head}{trust})"]
+        else:
+            imports.insert(0, "from peft import PeftConfig, PeftModel")
+            model = [
+                f"config = PeftConfig.from_pretrained({name})",
+                f"base = {loader}.from_pretrained(",
+                f"    config.base_model_name_or_path, revision=config.revision{trust}\n)",
+                "if len(tokenizer) > len(base.get_input_embeddings().weight):",
+                "    base.resize_token_embeddings(len(tokenizer), mean_resizing=False)",
+                f"model = PeftModel.from_pretrained(base, {name})",
+            ]
+        return [*imports, "", f"tokenizer = AutoTokenizer.from_pretrained({name}{trust})", *model]
 
     def _results(self) -> str:
         def measured(step: int) -> dict[str, Any]:

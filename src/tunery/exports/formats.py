@@ -1,6 +1,7 @@
 """The formats. Each refuses what it cannot hold when it is made, then writes, and loads what it wrote."""
 
 import json
+from abc import ABC, abstractmethod
 from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any, ClassVar
@@ -51,7 +52,7 @@ class Checkpoint:
         return model
 
 
-class Format:
+class Format(ABC):
     dtypes: ClassVar[tuple[str, ...]]
     """The first is the default."""
     folder: ClassVar[bool] = True
@@ -61,14 +62,14 @@ class Format:
         self.targets = [target]
         self.prepare()
 
-    def prepare(self) -> None:
+    def prepare(self) -> None:  # noqa: B027
         """Do what needs no weights, and refuse what cannot work."""
 
-    def write(self, stages: list[Path], expected: Behaviour) -> None:
-        raise NotImplementedError
+    @abstractmethod
+    def write(self, stages: list[Path], expected: Behaviour) -> None: ...
 
-    def reload(self, stage: Path) -> Behaviour:
-        raise NotImplementedError
+    @abstractmethod
+    def reload(self, stage: Path) -> Behaviour: ...
 
     def verify(self, stage: Path, expected: Behaviour) -> str:
         coarsest = self.dtype if self.checkpoint.precision == "f32" or self.dtype == "q8_0" else "bf16"

@@ -4,16 +4,13 @@ import os
 from pathlib import Path
 from typing import Any
 
-import torch
-
 from tunery.core.console import notice, warn
 from tunery.core.errors import SettingError, StorageError
 from tunery.devices import host
 from tunery.exports import destination, hub
-from tunery.exports.card import Card
+from tunery.exports.card import Card, loader_name
 from tunery.exports.checking import Probe
 from tunery.exports.formats import FORMATS, Checkpoint
-from tunery.models.loading import explained
 from tunery.run.folder import Run, is_run
 from tunery.run.job import Job, reopen_job
 from tunery.run.resolving import find_model
@@ -50,7 +47,9 @@ def export(
     _refuse_if_a_runs(target)
     folder = run.checkpoint(checkpoint)
     step = int(folder.name.removeprefix("step-"))
-    job = reopen_job(run, make_recipe(run.recipe))
+    recipe = make_recipe(run.recipe)
+    # Nothing is scored here, and the rewards' files, packages or models may be gone.
+    job = reopen_job(run, recipe.model_copy(update={"rewards": []}))
     source = _open(job, folder, exact=dtype == "f32")
     if dtype is None:
         dtype = source.precision if format == "hf" else kind.dtypes[0]
@@ -64,17 +63,17 @@ def export(
     card = Card(
         name=repository or target.name,
         format=format,
-        auto_class=job.method.network.auto_class.__name__,
+        auto_class=loader_name(job.method.network.auto_class, job.method.config),
         labels=job.method.config.id2label,
         chats=bool(source.probe.chats),
         base=base,
-        settings=without_secrets(_chosen_settings(job.recipe)),
+        settings=without_secrets(_chosen_settings(recipe)),
         step=step,
         events=run.metrics,
     )
 
     notice(f"Exporting step {step} as {format} in {dtype}.")
-    if job.recipe.quantize:
+    if recipe.quantize:
         warn("The adapter was trained on a 4-bit base, and is exported and checked on the unquantized one.")
     with destination.staging(writer.targets, kind.folder) as stages:
         expected = source.behaviour()
@@ -107,19 +106,12 @@ def _refuse_if_a_runs(target: Path) -> None:
 
 
 def _open(job: Job, folder: Path, exact: bool) -> Checkpoint:
-    method, trust = job.method, job.recipe.trust_remote_code
-    with explained(str(folder)), torch.device("meta"):
-        empty = method.network.auto_class.from_config(method.config, trust_remote_code=trust)
+    method, trust, empty = job.method, job.recipe.trust_remote_code, job.outline
     precision = "f32"
     if not exact and 7 * empty.num_parameters() > host.free_memory():  # the model, and a 16-bit copy of it
         warn("There is too little memory for float32, so the model is merged and compared in bfloat16.")
         precision = "bf16"
     store = next(iter(job.stores["train"].values()))
     sequences = [store[index].parts[-1] for index in range(min(len(store), _PROBED_EXAMPLES))]
-    probe = Probe(
-        sequences,
-        method.tokenizer,
-        job.recipe,
-        generates=empty.can_generate() and not method.config.is_encoder_decoder,
-    )
+    probe = Probe(sequences, method.tokenizer, job.recipe, generates=empty.can_generate())
     return Checkpoint(find_model(str(folder), None, trust), method, probe, precision)
