@@ -1,6 +1,7 @@
 """Metrics of generated text, by name or as a user's function. They serve evaluation and RL rewards."""
 
 import difflib
+import re
 from collections.abc import Callable, Collection, Sequence
 from functools import partial
 from typing import Any
@@ -31,6 +32,11 @@ def _makers(answer_pattern: str | None, single: bool) -> dict[str, Callable[[], 
         "valid_json": answers.valid_json,
         **{name: partial(answers.distinct, n) for name, n in _DISTINCT.items()},
     }
+
+
+def check_metrics(wanted: Sequence[str | Callable[..., Any]]) -> None:
+    """Fail on a missing package now. Other names may be a method's own, which are not known yet."""
+    find_metrics([item for item in wanted if isinstance(item, str) and (item == "rouge" or _spelled(item))])
 
 
 def find_metrics(
@@ -81,11 +87,16 @@ def _name_of(function: Callable[..., Any]) -> str:
     return getattr(function, "__name__", type(function).__name__).strip("<>")
 
 
+def _spelled(name: str) -> str | None:
+    """The one of `NAMES` that differs from `name` only in case, dashes and underscores."""
+    bare = partial(re.sub, "[-_]", "")
+    return next((each for each in NAMES if bare(each.lower()) == bare(name.lower())), None)
+
+
 def _known(name: str, setting: str, others: Sequence[str]) -> str:
-    known = [*NAMES, *others]
-    spelled = {each.lower().replace("-", "").replace("_", ""): each for each in NAMES}
-    if found := spelled.get(name.lower().replace("-", "").replace("_", "")):
+    if found := _spelled(name):
         return found
+    known = [*NAMES, *others]
     near = "".join(f" Did you mean {each}?" for each in difflib.get_close_matches(name, known, 1))
     raise SettingError(
         f"{setting}: there is no metric '{name}'.{near} Choose from {', '.join(known)}, "

@@ -45,9 +45,8 @@ class Conversation:
         run, which = find_run(target, checkpoint)
         saved: dict[str, Any] = {}
         if run:
-            saved = {key: run.recipe[key] for key in _FROM_THE_RUN} | {
-                "system": run_reading(run.recipe)["system"]
-            }
+            trained = run.recipe
+            saved = {key: trained[key] for key in _FROM_THE_RUN} | {"system": run_reading(trained)["system"]}
             target = os.fspath(run.checkpoint(which) if run.checkpoints or checkpoint else run.model)
         self.recipe = recipe = make_recipe(merge(saved, settings) | {"model": target, "data": "-"})
         ref = find_model(target, recipe.revision, recipe.trust_remote_code)

@@ -1,25 +1,19 @@
 """`tunery.evaluate`: checkpoints or any model, on a run's own sets or on new data."""
 
-import json
 import math
 import os
-import re
-from collections.abc import Iterator, Mapping
-from contextlib import ExitStack, contextmanager, suppress
+from collections.abc import Mapping
 from dataclasses import dataclass, field
 from functools import partial
-from pathlib import Path
-from typing import IO, Any
+from typing import Any
 
 from rich.progress import Progress
 
-from tunery.checkpoints.saving import ADAPTER_CONFIG
-from tunery.checkpoints.staging import staged
 from tunery.core.console import console, notice, warn
 from tunery.core.errors import ModelError, SettingError
 from tunery.devices.brands import Device, open_device
-from tunery.evaluation.evaluator import Evaluator, Records
-from tunery.run.folder import Run, is_run
+from tunery.evaluation.evaluator import Evaluator
+from tunery.run import predictions
 from tunery.run.job import Job
 from tunery.run.scoring import assemble_for_scoring
 from tunery.run.subjects import Subject, find_run, open_model, open_run
@@ -74,11 +68,11 @@ def results(
     job, subjects = open_run(run, checkpoint, settings) if run else open_model(os.fspath(target), settings)
     evaluator = Evaluator(job.method, job.sets["eval"])
     device = open_device(job.recipe.device, job.recipe.precision)
-    destination = _destination(to, run)
+    destination = predictions.destination(to, run)
     if not evaluator.names:
         notice("The rows have no labels, so they are predicted and not scored.")
         untrained = False  # its guesses would only mix with the real predictions
-    with _writer(destination) as write:
+    with predictions.writer(destination) as write:
         score = partial(_score, job, evaluator, device, write)
         found = [score(subject) for subject in subjects]
         if untrained and run and job.base and all(subject.step for subject in subjects):
@@ -90,7 +84,9 @@ def results(
     return found
 
 
-def _score(job: Job, evaluator: Evaluator, device: Device, write: Any, subject: Subject) -> Result:
+def _score(
+    job: Job, evaluator: Evaluator, device: Device, write: predictions.Write, subject: Subject
+) -> Result:
     device.release_memory()
     executor = assemble_for_scoring(job, device, subject.folder)
     notice(f"Evaluating {subject.label} on {device}.")
@@ -103,48 +99,3 @@ def _score(job: Job, evaluator: Evaluator, device: Device, write: Any, subject: 
             intervals=True,
         )
     return Result(subject, event["metrics"], event.get("intervals", {}))
-
-
-def _destination(to: Any, run: Run | None) -> Path:
-    path = Path(to or (run.path if run else Path()) / "predictions").expanduser().resolve()
-    for folder in (path, *path.parents):
-        holds_model = (folder / ADAPTER_CONFIG).is_file() or (
-            (folder / "config.json").is_file() and any([*folder.glob("*.safetensors"), *folder.glob("*.bin")])
-        )
-        if holds_model and not is_run(folder):
-            raise SettingError(
-                f"Predictions would go into the model in {folder}. Give another place with --to."
-            )
-    if path.exists() and not (_holds_predictions(path) if path.suffix == ".jsonl" else path.is_dir()):
-        raise SettingError(
-            f"--to: {path} would be replaced. Give a folder, or a new file that ends in .jsonl."
-        )
-    return path
-
-
-def _holds_predictions(path: Path) -> bool:
-    with suppress(OSError), path.open("rb") as file:
-        return file.read(14) == b'{"checkpoint":'
-    return False
-
-
-@contextmanager
-def _writer(destination: Path) -> Iterator[Any]:
-    """A folder gets a file for each checkpoint and set. Files appear when the whole evaluation is done."""
-    files: dict[Path, IO[str]] = {}
-    with ExitStack() as stack:
-
-        def write(subject: Subject, name: str, predictions: Records) -> None:
-            stem = re.sub(r"[^\w.-]", "-", f"{subject.label}-{name}")
-            path = destination if destination.suffix == ".jsonl" else destination / f"{stem}.jsonl"
-            if path not in files:
-                stage = stack.enter_context(staged(path))
-                files[path] = stack.enter_context(
-                    stage.open("w", encoding="utf-8", errors="backslashreplace")
-                )
-            for prediction in predictions:
-                line = {"checkpoint": subject.label, "set": name, **prediction}
-                plain = json.loads(json.dumps(line), parse_constant=lambda _: None)  # JSON has no NaN
-                files[path].write(json.dumps(plain, ensure_ascii=False) + "\n")
-
-        yield write

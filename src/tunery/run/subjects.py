@@ -10,6 +10,7 @@ from tunery.core.console import notice, warn
 from tunery.core.errors import SettingError
 from tunery.data.readers import Opened, open_source
 from tunery.data.tokenizer import prepare_tokenizer
+from tunery.metrics import check_metrics
 from tunery.models.loading import position_limit
 from tunery.run.folder import Run, is_run
 from tunery.run.job import Job, reopen_job
@@ -85,9 +86,9 @@ def open_run(run: Run, checkpoint: str | int, settings: dict[str, Any]) -> tuple
             "eval.holdout is fixed by the run, which trained on the other rows. Give new ones with --data."
         )
     # The run's hardware may not be this machine's.
-    saved = {key: value for key, value in run.recipe.items() if key not in Hardware.model_fields}
-    saved |= run_reading(run.recipe) | {"precision": run.recipe["precision"]}
-    recipe = make_recipe(merge(saved, settings))
+    saved = {k: v for k, v in run.recipe.items() if k == "precision" or k not in Hardware.model_fields}
+    recipe = make_recipe(merge(saved | run_reading(saved), settings))
+    check_metrics(recipe.eval.metrics)
     job = reopen_job(run, _without_samples(recipe).model_copy(update={"seed": saved["seed"]}))
     if data is not None:
         if "template" in settings:  # otherwise the saved tokenizer holds it, wherever its file has gone
@@ -118,6 +119,7 @@ def open_model(name: str, settings: dict[str, Any]) -> tuple[Job, list[Subject]]
     if data is None:
         raise SettingError(f"{name} is not a run folder, so it has no sets of its own. Give one with --data.")
     recipe = _without_samples(make_recipe({**settings, "model": name, "data": "-"}))
+    check_metrics(recipe.eval.metrics)
     sources = _sources(data, recipe)
     opened = [open_source(source, evaluation=True) for source in sources]
     method, base = new_method(recipe.model_copy(update={"data": sources}), opened)

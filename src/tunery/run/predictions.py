@@ -1,0 +1,64 @@
+"""The files in which `tunery eval` leaves each example's result. They replace only earlier predictions."""
+
+import json
+import os
+import re
+from collections.abc import Callable, Iterator
+from contextlib import ExitStack, contextmanager, suppress
+from pathlib import Path
+from typing import IO
+
+from tunery.checkpoints.saving import is_adapter
+from tunery.checkpoints.staging import staged
+from tunery.core.errors import SettingError
+from tunery.evaluation.evaluator import Records
+from tunery.run.folder import Run, is_run
+from tunery.run.subjects import Subject
+
+Write = Callable[[Subject, str, Records], None]
+"""Takes the model that was scored, a set's name and some of its predictions."""
+
+
+def destination(to: str | os.PathLike[str] | None, run: Run | None) -> Path:
+    path = Path(to or (run.path if run else Path()) / "predictions").expanduser().resolve()
+    for folder in (path, *path.parents):
+        holds_model = is_adapter(folder) or (
+            (folder / "config.json").is_file() and any([*folder.glob("*.safetensors"), *folder.glob("*.bin")])
+        )
+        if holds_model and not is_run(folder):
+            raise SettingError(
+                f"Predictions would go into the model in {folder}. Give another place with --to."
+            )
+    if path.exists() and not (_holds_predictions(path) if path.suffix == ".jsonl" else path.is_dir()):
+        raise SettingError(
+            f"--to: {path} would be replaced. Give a folder, or a new file that ends in .jsonl."
+        )
+    return path
+
+
+def _holds_predictions(path: Path) -> bool:
+    with suppress(OSError), path.open("rb") as file:
+        return file.read(14) == b'{"checkpoint":'
+    return False
+
+
+@contextmanager
+def writer(to: Path) -> Iterator[Write]:
+    """A folder gets a file for each checkpoint and set. Files appear when the whole evaluation is done."""
+    files: dict[Path, IO[str]] = {}
+    with ExitStack() as stack:
+
+        def write(subject: Subject, name: str, predictions: Records) -> None:
+            stem = re.sub(r"[^\w.-]", "-", f"{subject.label}-{name}")
+            path = to if to.suffix == ".jsonl" else to / f"{stem}.jsonl"
+            if path not in files:
+                stage = stack.enter_context(staged(path))
+                files[path] = stack.enter_context(
+                    stage.open("w", encoding="utf-8", errors="backslashreplace")
+                )
+            for prediction in predictions:
+                line = {"checkpoint": subject.label, "set": name, **prediction}
+                plain = json.loads(json.dumps(line), parse_constant=lambda _: None)  # JSON has no NaN
+                files[path].write(json.dumps(plain, ensure_ascii=False) + "\n")
+
+        yield write
