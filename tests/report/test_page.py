@@ -239,6 +239,8 @@ def test_mistakes_name_the_path(tmp_path):
     run = make_run(tmp_path / "a")
     with pytest.raises(SettingError, match="is a folder"):
         write_report([run], run)
+    with pytest.raises(SettingError, match=r"metrics\.jsonl would be replaced"):
+        write_report([run], run / "metrics.jsonl")
     (run / "data.json").write_text("{")
     with pytest.raises(StorageError, match=r"data\.json"):
         report(run)

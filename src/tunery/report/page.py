@@ -26,6 +26,8 @@ def write_report(runs: Sequence[Path], to: Path) -> Path:
         raise SettingError("A report needs a run folder: tunery report RUN [RUN ...]")
     if to.is_dir():
         raise SettingError(f"--to: {to} is a folder. Give a file, such as {to / 'report.html'}.")
+    if to.exists() and to.suffix.lower() not in (".html", ".htm"):
+        raise SettingError(f"--to: {to} would be replaced. Give a file that ends in .html.")
     folders = {run.resolve(): run for run in runs}
     records = [read_run(run, name) for run, name in zip(folders.values(), _names(list(folders)), strict=True)]
     keys = dict.fromkeys([*_FIRST, *(key for run in records for key in run.train if key not in _NO_CURVE)])
