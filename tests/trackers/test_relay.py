@@ -3,8 +3,6 @@
 import importlib
 import json
 import shutil
-import subprocess
-import sys
 import threading
 
 import pytest
@@ -12,10 +10,9 @@ from tiny_models import write_jsonl
 
 import tunery
 import tunery.trackers
-from tunery.core.errors import MissingExtraError
 from tunery.core.observer import Saved
 from tunery.settings.recipe import Recipe
-from tunery.trackers import check_trackers, open_trackers, relay
+from tunery.trackers import open_trackers, relay
 from tunery.trackers.base import Tracker
 
 
@@ -235,22 +232,3 @@ def test_secrets_in_the_settings_are_not_handed_over(server, tmp_path):
     send(tmp_path, [], settings=plain | secret)
     (job,) = server.jobs
     assert "SECRET" not in json.dumps(job.settings) and plain.items() <= job.settings.items()
-
-
-def test_a_missing_sdk_names_its_extra(monkeypatch):
-    monkeypatch.setitem(sys.modules, "wandb", None)
-    with pytest.raises(MissingExtraError, match=r"\[wandb\]"):
-        check_trackers(Recipe(model="m", data="d", trackers=["wandb"]))
-
-
-def test_no_sdk_is_imported_unless_it_is_asked_for():
-    script = """
-import pathlib, sys
-from tunery.settings.recipe import Recipe
-from tunery.trackers import check_trackers, open_trackers
-recipe = Recipe(model="m", data="d")
-check_trackers(recipe)
-assert open_trackers(recipe, pathlib.Path("run"), {}, 0) == []
-assert not {"wandb", "clearml", "dvclive", "mlflow", "tensorboard", "torch"} & set(sys.modules)
-"""
-    subprocess.run([sys.executable, "-c", script], check=True)

@@ -4,7 +4,9 @@ import struct
 
 import pytest
 
-import tunery
+from tunery.core.observer import Saved
+from tunery.settings.recipe import Recipe
+from tunery.trackers import open_trackers
 
 
 @pytest.fixture
@@ -76,10 +78,13 @@ def test_a_resumed_run_is_one_run_whose_artifacts_load_alone(
     )
 
 
-def test_a_run_that_the_user_opened_is_used_and_left_open(wandb, recipe, tmp_path):
+def test_a_run_that_the_user_opened_is_used_and_left_open(wandb, tiny, tmp_path):
     with wandb.init(id="mine", settings=wandb.Settings(x_disable_stats=True, x_disable_meta=True)) as mine:
-        tunery.train(**recipe, trackers=["wandb"])
+        (tracker,) = open_trackers(Recipe(model="m", data="d", trackers=["wandb"]), tmp_path / "run", {}, 0)
+        tracker.record({"event": "train", "step": 1, "loss": 2.0})
+        tracker.saved(Saved(tiny(), 1, 1.0, final=True))
+        tracker.close(failed=False)
         assert wandb.run is mine
     assert {start.run_id for start in records(tmp_path, "run")} == {"mine"}
-    assert sum("train/loss" in row for row in history(tmp_path)) == 4
+    assert [row["train/loss"] for row in history(tmp_path)] == [2.0]
     assert not [artifact for artifact in records(tmp_path, "artifact") if artifact.type == "model"]

@@ -1,7 +1,6 @@
 """DVCLive, writing to `dvclive/` in the run folder. It makes no DVC repository and no Git commit."""
 
 import csv
-import shutil
 from pathlib import Path
 from typing import ClassVar
 
@@ -9,7 +8,8 @@ from dvc.exceptions import NotDvcRepoError
 from dvc.repo import Repo
 from dvclive import Live
 
-from tunery.checkpoints.staging import link_or_copy, staged
+from tunery.checkpoints.saving import copy_model
+from tunery.checkpoints.staging import staged
 from tunery.core.observer import Saved
 from tunery.trackers.base import TRUE, Job, LogModel, Table, Tracker, model_name, path_name
 
@@ -43,8 +43,7 @@ class DVCLive(Tracker):
     def model(self, model: Saved) -> None:
         # DVC tracks a folder where it lies, so it needs one that rotation leaves alone.
         path = self._folder / "artifacts" / model_name(model)
-        with staged(path) as stage:
-            shutil.copytree(model.path, stage, copy_function=link_or_copy)
+        copy_model(model.path, path)
         self._register(path, cache=True)
 
     def close(self, failed: bool) -> None:

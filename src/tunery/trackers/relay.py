@@ -16,7 +16,7 @@ from dataclasses import replace
 from queue import SimpleQueue
 from typing import Any
 
-from tunery.checkpoints.staging import link_or_copy
+from tunery.checkpoints.saving import copy_model
 from tunery.core.console import notice, warn
 from tunery.core.observer import Observer, Saved
 from tunery.core.types import Event
@@ -64,12 +64,7 @@ class Relay(Observer):
         self._models += 1
         snapshot = self._snapshots / str(self._models)
         with self._guard(_title(model), f"it stays in {model.path}"):
-            shutil.copytree(
-                model.path,
-                snapshot,
-                copy_function=link_or_copy,
-                ignore=lambda parent, names: ["state"] if parent == str(model.path) else [],
-            )
+            copy_model(model.path, snapshot)
             self._inbox.put(replace(model, path=snapshot))
 
     def close(self, failed: bool) -> None:
