@@ -15,7 +15,7 @@ import pyarrow.parquet
 import pytest
 
 from tunery.core.errors import DataError, SettingError
-from tunery.data.readers import open_source
+from tunery.data.readers import decoding, delimited, jsons, open_source
 from tunery.data.readers.base import MAX_RECORD
 from tunery.data.rows import Malformed, Row
 from tunery.settings.data import Source
@@ -202,8 +202,10 @@ def test_a_big_json_array_is_never_held_in_memory(tmp_path):
     assert peak < path.stat().st_size / 5
 
 
-def test_an_oversized_record_is_refused_with_the_limit(read):
-    huge = "x" * (MAX_RECORD + 10)
+def test_an_oversized_record_is_refused_with_the_limit(read, monkeypatch):
+    for module in (decoding, delimited, jsons):  # still more than they read at a time
+        monkeypatch.setattr(module, "MAX_RECORD", 1_000_000)
+    huge = "x" * 1_000_010
     for name, content in [
         ("a.jsonl", f'{JSONL}{{"text": "{huge}"}}\n{JSONL}'),
         ("a.csv", f"{CSV}{huge}\n1,2"),
@@ -394,7 +396,7 @@ REAL_COUNTS = {
 
 @pytest.mark.parametrize("folder", REAL_COUNTS)
 def test_real_data_is_read_whole_with_no_settings(shared, folder):
-    rows = list(open_source(Source(path=shared / folder)).rows())
+    rows = list(open_source(Source(path=shared / folder / "*")).rows())
     assert len(rows) == REAL_COUNTS[folder]
     assert all(isinstance(row, Row) for row in rows)
 

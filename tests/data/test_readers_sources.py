@@ -60,12 +60,60 @@ def test_globs_match_files_and_a_real_name_with_brackets_is_no_glob():
         opened("d/*.csv")
 
 
-def test_a_folder_with_test_data_warns_until_a_split_is_chosen(capsys):
-    write("d/train-01.jsonl", "d/test.jsonl")
-    assert fields("d", split="train") == [{"text": "d/train-01.jsonl"}]
-    assert not capsys.readouterr().err
-    assert len(fields("d")) == 2
-    assert "both training and test" in capsys.readouterr().err
+def texts(*args, **settings):
+    return [row["text"] for row in fields(*args, **settings)]
+
+
+@pytest.mark.parametrize(
+    ("train", "test", "validation"),
+    [
+        ("train-01", "test", "dev"),
+        ("trainset", "testset_w_refs", "devset"),
+        ("train/unit_test", "test/train_times", "valid/a"),
+        ("Sums.Training", "Sums.Test", "Sums.Eval"),
+    ],
+)
+def test_a_folders_training_and_test_files_are_kept_apart(capsys, train, test, validation):
+    train, test, validation, more = (f"d/{name}.jsonl" for name in (train, test, validation, "z_latest"))
+    write(train, test, more)
+    assert texts("d") == [train, more]
+    assert "--eval.data d" in " ".join(capsys.readouterr().err.split())
+    assert texts("d", evaluation=True) == [test]
+    write(validation)
+    assert texts("d", evaluation=True) == texts("d", split="validation") == [validation]
+    assert texts("d") == [train, more]
+
+
+@pytest.mark.parametrize(
+    ("names", "path", "evaluation", "warned"),
+    [
+        (["train", "test"], "d/*", False, True),
+        (["train", "test"], "d/*", True, True),
+        (["valid", "test"], "d", False, True),
+        (["rows", "test"], "d", False, True),
+        (["valid", "test"], "d", True, False),
+        (["train", "contest"], "d", False, False),
+    ],
+)
+def test_otherwise_all_files_are_read_and_a_likely_misuse_warns(capsys, names, path, evaluation, warned):
+    write(*(f"d/{name}.jsonl" for name in names))
+    assert len(fields(path, evaluation=evaluation)) == 2
+    assert ("Warning" in capsys.readouterr().err) == warned
+
+
+def test_a_split_chooses_files_by_a_word_of_their_names():
+    write("d/train-easy.jsonl", "d/train-hard.jsonl", "d/test.jsonl")
+    assert texts("d", split="hard") == ["d/train-hard.jsonl"]
+    assert texts("d", split="test") == ["d/test.jsonl"]
+    with pytest.raises(DataError, match=r"no file named for the split 'dev': test\.jsonl"):
+        opened("d", split="dev")
+
+
+def test_many_tables_named_like_prose_get_one_notice(capsys):
+    for name in "abc":
+        Path(f"{name}.txt").write_text("text\tlabel\nred\t1\n")
+    assert len(fields(".")) == 3
+    assert capsys.readouterr().err.count("is read as a table") == 1
 
 
 def test_a_folder_of_prose_and_records_is_refused():

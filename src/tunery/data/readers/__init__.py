@@ -30,6 +30,6 @@ def open_source(source: Source, *, evaluation: bool = False) -> Opened:
             return Generated(source, where.rpartition(":")[2], load_function(where, "data"))
         if is_hub_id(where) or hub.is_dataset_folder(source):
             return hub.load(source, evaluation)
-        return Files(source, *find_files(where, source.split), evaluation)
+        return Files(source, *find_files(where, source.split, evaluation), evaluation)
     except OSError as error:
         raise DataError(f"Cannot read {str(error.filename or where)[:300]}: {error.strerror}.") from error

@@ -39,6 +39,12 @@ class Files(Opened):
         super().__init__(source, name)
         self.files = files
         self._readers = [_reader(path, source, evaluation) for path in files]
+        tables = [reader.file.path for reader in self._readers if isinstance(reader, Delimited)]
+        if not source.delimiter and (
+            guessed := [path for path in tables if suffix(path) not in TABLE_SUFFIXES]
+        ):
+            more = f", like {len(guessed) - 1} more beside it" if guessed[1:] else ""
+            notice(f"{guessed[0]} is read as a table{more}. If it is running text, give --delimiter none.")
         prose = {isinstance(reader, Prose): path for reader, path in zip(self._readers, files, strict=True)}
         if len(prose) > 1:
             text, records = prose[True], prose[False]
@@ -88,9 +94,4 @@ def _reader(path: Path, source: Source, evaluation: bool) -> Reader:
     head = [line for line in file.head() if line.strip()]
     if head and all(map(is_object, head[:3])):
         return JsonFile(file, source.split, evaluation)
-    if source.delimiter:
-        return Delimited(file, source)
-    if holds_table(head):
-        notice(f"{path} is read as a table. If it is running text, give --delimiter none.")
-        return Delimited(file, source)
-    return Prose(file)
+    return Delimited(file, source) if source.delimiter or holds_table(head) else Prose(file)

@@ -19,7 +19,10 @@ _HUB_ID = re.compile(r"\w[\w-]*|\w[\w.-]*/\w[\w.-]*", re.ASCII)
 _ABOUT = re.compile(
     r"(readme|licen[cs]e|changelog)([._-]\w\w)?(\.(md|txt))?|dataset_infos?\.json", re.IGNORECASE
 )
-_HELD_OUT = {"test", "dev", "val", "valid", "validation", "eval"}
+_SPLIT_WORD = re.compile(
+    r"(?<![a-z])(?:(?P<train>train(ing)?)|(?P<test>test(ing)?)"
+    r"|(?P<validation>val(id(ation)?)?|dev|eval(uation)?|hold_?out))(?:set|data)?(?![a-z])"
+)
 
 
 def suffix(path: Path) -> str:
@@ -37,7 +40,7 @@ def is_hub_id(where: str) -> bool:
     return not (first.exists() if "/" not in where else first.is_dir()) and _nearest(Path(where)) is None
 
 
-def find_files(where: str, split: str | None) -> tuple[str, list[Path]]:
+def find_files(where: str, split: str | None, evaluation: bool) -> tuple[str, list[Path]]:
     """A name for the source, and its files in sorted order."""
     path = Path(where).expanduser()
     if path.is_file():
@@ -66,7 +69,10 @@ def find_files(where: str, split: str | None) -> tuple[str, list[Path]]:
         )
     if skipped := sorted(set(found) - set(files)):
         notice(f"{where}: skipping what is not data: {_listed(skipped, root)}.")
-    files = _of_split(where, root, files, split)
+    if split:
+        files = _of_split(where, root, files, split)
+    else:
+        files = _for_use(where, root, files, evaluation, is_folder=root == path)
     return (_stem(files[0]) if root != path and len(files) == 1 else root.resolve().name), files
 
 
@@ -88,18 +94,48 @@ def _is_data(file: Path, named: str | None) -> bool:
     return known and not _is_hidden(file) and not _ABOUT.fullmatch(file.name) and not file.is_dir()
 
 
-def _of_split(where: str, root: Path, files: list[Path], split: str | None) -> list[Path]:
-    names = {file: str(file.relative_to(root)).lower() for file in files}
-    if split:
-        word = re.compile(rf"(?<![a-z]){re.escape(split.lower())}(?![a-z])")
-        chosen = [file for file in files if word.search(names[file])]
-        if not chosen:
-            raise DataError(f"{where} has no file named for the split '{split}': {_listed(files, root)}.")
+def _split_named(name: object) -> str | None:
+    """The split that a name's first such word stands for: "validation" for devset/a.csv."""
+    word = _SPLIT_WORD.search(str(name).lower())
+    return word.lastgroup if word else None
+
+
+def _of_split(where: str, root: Path, files: list[Path], split: str) -> list[Path]:
+    word = re.compile(rf"(?<![a-z]){re.escape(split.lower())}(?![a-z])")
+    chosen = [file for file in files if word.search(str(file.relative_to(root)).lower())]
+    if not chosen and _SPLIT_WORD.fullmatch(split.lower()):
+        chosen = [file for file in files if _split_named(file.relative_to(root)) == _split_named(split)]
+    if not chosen:
+        raise DataError(
+            f"{where} has no file named for the split '{split}': {_listed(files, root)}. "
+            "Give a word from one of these names, or the file itself."
+        )
+    return chosen
+
+
+def _for_use(where: str, root: Path, files: list[Path], evaluation: bool, is_folder: bool) -> list[Path]:
+    """A folder's training and test files are kept apart, as a hub data set's splits are."""
+    splits = {file: _split_named(file.relative_to(root)) for file in files}
+    found = set(splits.values())
+    held_out = [split for split in ("validation", "test") if split in found]
+    if is_folder and held_out and "train" in found:
+        wanted: list[str | None] = [held_out[0]] if evaluation else ["train", None]
+        chosen = [file for file in files if splits[file] in wanted]
+        notice(
+            f"{where}: {'evaluating' if evaluation else 'training'} on {_listed(chosen, root)}, and not on "
+            f"{_listed(sorted(set(files) - set(chosen)), root)}. "
+            + (
+                "The source's split chooses others."
+                if evaluation
+                else f"To evaluate, give --eval.data {where}."
+            )
+        )
         return chosen
-    words = {word for name in names.values() for word in re.findall("[a-z]+", name)}
-    if "train" in words and words & _HELD_OUT:
+    misused = [file for file in files if splits[file] in (["train"] if evaluation else held_out)]
+    if misused and len(found) > 1:
+        use = "for training is evaluated on" if evaluation else "for evaluation is trained on"
         warn(
-            f"{where} has both training and test files, and all are read: {_listed(files, root)}. "
+            f"{where}: what is named {use} too: {_listed(misused, root)}. "
             "To read one part, name its file or give the source a split."
         )
     return files
