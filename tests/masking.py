@@ -79,6 +79,20 @@ def trained(using, example):
     return [decode(before + ids).removeprefix(decode(before)) for before, ids in spans(example)]
 
 
+def assert_follows_inference_prompts(using, made, messages, tools=None, **args):
+    stock = functools.partial(using.chat.tokenizer.apply_chat_template, add_generation_prompt=True, **args)
+
+    def prompt(history):
+        try:
+            return stock(history, tools=tools)["input_ids"]
+        except TypeError:  # the two tool_use templates need a list, if only an empty one
+            return stock(history, tools=[])["input_ids"]
+
+    prompts = [prompt(messages[:i]) for i, message in enumerate(messages) if message["role"] == "assistant"]
+    assert [before for before, _ in spans(made)] == prompts
+    assert all(ids[-1] in using.chat.stop_ids() for _, ids in spans(made))
+
+
 def user(content, **more):
     return {"role": "user", "content": content, **more}
 

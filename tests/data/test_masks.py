@@ -6,6 +6,7 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 from masking import (
+    assert_follows_inference_prompts,
     assistant,
     base_tokenizer,
     call,
@@ -67,7 +68,7 @@ def test_each_answer_follows_its_own_generation_prompt_and_ends_in_a_stop_token(
     using = encoder(jinja=jinja)
     made = example(using, {"messages": TWO})
     assert trained(using, made) == answers
-    assert [before for before, _ in spans(made)] == [using.chat.prompt_ids(TWO[:n]) for n in (1, 3)]
+    assert_follows_inference_prompts(using, made, TWO)
     assert using.chat.tokenizer.convert_ids_to_tokens(using.chat.stop_ids()) == stop
     assert len(made.parts) == parts
 
@@ -265,11 +266,7 @@ def test_any_text_trains_exactly_its_answers_after_their_inference_prompts(token
         messages = [message for asked, said in turns for message in (user(asked), assistant(said))]
         made = example(using, {"messages": messages})
         assert trained(using, made) == [lead + said + end for _, said in turns]
-        stock = using.chat.tokenizer.apply_chat_template
-        prompts = [
-            stock(messages[:n], add_generation_prompt=True)["input_ids"] for n in range(1, len(messages), 2)
-        ]
-        assert [before for before, _ in spans(made)] == prompts
-        assert made.info["prompt_length"] == len(prompts[-1])
+        assert_follows_inference_prompts(using, made, messages)
+        assert made.info["prompt_length"] == len(spans(made)[-1][0])
 
     check()

@@ -10,6 +10,7 @@ import re
 import numpy as np
 import pytest
 from masking import (
+    assert_follows_inference_prompts,
     assistant,
     call,
     chat_tokenizer,
@@ -84,20 +85,6 @@ def under(shared, name):
     tokenizer.add_special_tokens({"bos_token": "<s>", "eos_token": "</s>"})
     tokens = sorted(set(CONTROL.findall(path.read_text(encoding="utf-8"))))
     return encoder(tokenizer, template=path, new_tokens=tokens, date=datetime.date.today().isoformat())
-
-
-def assert_follows_inference_prompts(using, made, messages, tools=None, **args):
-    stock = functools.partial(using.chat.tokenizer.apply_chat_template, add_generation_prompt=True, **args)
-
-    def prompt(history):
-        try:
-            return stock(history, tools=tools)["input_ids"]
-        except TypeError:  # the two tool_use templates need a list, if only an empty one
-            return stock(history, tools=[])["input_ids"]
-
-    prompts = [prompt(messages[:i]) for i, message in enumerate(messages) if message["role"] == "assistant"]
-    assert [before for before, _ in spans(made)] == prompts
-    assert all(ids[-1] in using.chat.stop_ids() for _, ids in spans(made))
 
 
 def test_every_template_is_listed(shared):

@@ -1,5 +1,8 @@
+import contextlib
+import gc
 import io
 import json
+import multiprocessing
 import os
 import signal
 import subprocess
@@ -50,7 +53,7 @@ class Letters:
 
     def encode(self, rows):
         self.calls.append("encode")
-        return [self.outcome(row.file, row.line, row.fields["text"]) for row in rows]
+        return [self.outcome(row.file, row.line, row.fields.get("text")) for row in rows]
 
     def outcome(self, file, line, text):
         if not isinstance(text, str):
@@ -111,6 +114,25 @@ def test_the_first_malformed_row_stops_the_run(bad, reason):
     assert [path.name for path in cache.cache_folder().rglob("*") if path.is_file()] in ([], ["lock"])
 
 
+@pytest.mark.parametrize(
+    ("second", "remedy"),
+    [
+        ("body\nab\n", r"b\.csv:2: .*columns 'body', and .*a\.csv has 'text', 'id'\. .*separate sources"),
+        ("text\nab\n", None),
+        ("text,id\nab\ncd,1\nef,2\n", r"b\.csv:2: .*--bad-rows skip"),
+    ],
+)
+def test_a_file_of_another_shape_is_told_from_a_bad_row(tmp_path, second, remedy):
+    # Imported here, as the child processes below load this file and need neither.
+    from tunery.data.readers import open_source
+    from tunery.settings.data import Source
+
+    (tmp_path / "a.csv").write_text("text,id\n" + "ab,1\n" * 4)
+    (tmp_path / "b.csv").write_text(second)
+    with pytest.raises(DataError, match=f"(?s){remedy}") if remedy else contextlib.nullcontext():
+        assert len(prepare(open_source(Source(path=tmp_path)), Letters(), bad_rows="fail")) == 5
+
+
 def test_the_shape_is_detected_after_a_run_of_skipped_rows():
     store = prepare(Lines([None] * 7 + ["ab"]), Letters(), bad_rows="skip")
     assert (store.account.shape, texts_of(store)) == ("letters", ["ab"])
@@ -166,6 +188,13 @@ def test_an_unwritable_cache_names_the_variable_to_set(tmp_path, monkeypatch):
         prepare(Lines(["ab"]), Letters(), bad_rows="fail")
 
 
+def test_the_garbage_collector_is_left_as_it_was_even_after_an_error():
+    before = gc.get_threshold()
+    with pytest.raises(DataError):
+        prepare(Lines([None]), Letters(), bad_rows="fail")
+    assert gc.get_threshold() == before
+
+
 def test_a_terminal_shows_progress(monkeypatch):
     screen = io.StringIO()
     monkeypatch.setenv("TERM", "xterm")
@@ -178,17 +207,28 @@ def test_a_terminal_shows_progress(monkeypatch):
 MANY = [str(n) for n in range(9000)]  # more than one chunk and one record batch
 
 
-def start_child(action):
-    code = f"import runpy; runpy.run_path({__file__!r})['{action}']()"
-    return subprocess.Popen([sys.executable, "-c", code], stdin=-1, stdout=-1, text=True)
+def start_child(action, *arguments):
+    code = f"import runpy; runpy.run_path({__file__!r})['{action}'](*{arguments!r})"
+    return subprocess.Popen([sys.executable, "-c", code], stdout=-1, text=True)
 
 
-def prepare_on_cue():
-    encoder = Letters()
-    print("ready", flush=True)
-    sys.stdin.readline()
-    store = prepare(Lines(MANY), encoder, bad_rows="fail")
-    print(json.dumps({"encoded": bool(encoder.calls), "right": texts_of(store) == MANY}))
+def prepare_together(count):
+    """Forks, so that the imports are paid for once. Nothing is open or cached yet for them to share."""
+    context = multiprocessing.get_context("fork")
+    cue, reports = context.Barrier(count), context.SimpleQueue()
+
+    def work():
+        encoder = Letters()
+        cue.wait()
+        store = prepare(Lines(MANY), encoder, bad_rows="fail")
+        reports.put({"encoded": bool(encoder.calls), "right": texts_of(store) == MANY})
+
+    processes = [context.Process(target=work) for _ in range(count)]
+    for process in processes:
+        process.start()
+    for process in processes:
+        process.join()
+    print(json.dumps([reports.get() for process in processes if process.exitcode == 0]))
 
 
 def die_half_way():
@@ -201,13 +241,8 @@ def die_half_way():
 
 
 def test_four_processes_on_an_empty_cache_build_it_once():
-    children = [start_child("prepare_on_cue") for _ in range(4)]
-    for child in children:
-        child.stdout.readline()
-    for child in children:
-        print(file=child.stdin, flush=True)
-    reports = [json.loads(child.communicate()[0]) for child in children]
-    assert all(report["right"] for report in reports)
+    reports = json.loads(start_child("prepare_together", 4).communicate()[0])
+    assert [report["right"] for report in reports] == [True] * 4
     assert sum(report["encoded"] for report in reports) == 1
 
 

@@ -144,8 +144,8 @@ class Chat:
                 self._omissions[key] = omitted
         if omitted == _TOOLS:
             raise RowError(
-                "the chat template leaves out the tools. Give a `template` that prints them, "
-                "or move them into the system prompt with a `format` function."
+                "the chat template leaves out the tools. Choose a model made for tool use, give a "
+                "`template` that prints them, or move them into the system prompt with a `format` function."
             )
         if omitted:
             raise RowError(f"the chat template leaves out {omitted}. {_REMEDY}")

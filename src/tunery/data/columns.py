@@ -88,6 +88,15 @@ class Cells:
         return "" if (value := self.get(role)) is None else as_text(value, self.name(role))
 
 
+def names_in(tables: Iterable[Mapping[str, Any]]) -> list[str]:
+    """The columns that any of these rows has, in order."""
+    return list(dict.fromkeys(name for fields in tables for name in fields))
+
+
+def listing(names: Sequence[str]) -> str:
+    return ", ".join(f"'{name}'" for name in names[:30]) + (", …" if len(names) > 30 else "")
+
+
 def flags(**roles: str) -> str:
     """The command line that gives these roles to these columns."""
     return " ".join(f"--columns.{role} {shlex.quote(str(name))}" for role, name in roles.items())

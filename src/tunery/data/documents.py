@@ -1,17 +1,17 @@
 """From rows to documents: a record's text column, or the files, paragraphs or lines of running text."""
 
 from collections.abc import Iterator, Sequence
-from contextlib import suppress
 
 from tunery.core.errors import DataError
 from tunery.core.imports import load_function
-from tunery.data.columns import Cells, Columns, flags
+from tunery.data.columns import Cells, Columns, flags, names_in
 from tunery.data.function_digest import function_digest
 from tunery.data.messages import RowError, as_text
 from tunery.data.pieces import Cutter, Piece
 from tunery.data.prepare import Chunk
 from tunery.data.rows import Dropped, Malformed, Row
 from tunery.data.shapes import ROLES, apply_format
+from tunery.data.whole_rows import encodable, formatted
 from tunery.settings.data import Reading
 
 Batch = tuple[list[Piece], list[Dropped | Malformed]]
@@ -33,25 +33,21 @@ class Documents:
         via = " from `format`" if self._format else ""
         if self._unit != "row":
             return f"running text{via}, a document per {self._unit}"
-        names: dict[str, None] = {}
-        for row in rows:
-            with suppress(RowError):  # it is reported when the row is read
-                if isinstance(fields := apply_format(self._format, row.fields), dict):
-                    names |= dict.fromkeys(fields)
+        names = names_in(formatted(self._format, rows))
         if not names:
             return f"text{via}, a document per row"
         if found := self._columns.match(names):
             self._column = found["text"]
         elif len(names) == 1 and not self._columns.given:
-            self._column = list(names)
+            self._column = names
         else:
             absent = self._columns.absent(names)
             problem = (
                 f"there is no column '{absent[0]}'" if absent else "cannot tell which column is the text"
             )
             raise DataError(
-                f"{rows[0].file}: {problem}. The columns are {', '.join(map(str, list(names)[:30]))}. "
-                f"Name one, as in {flags(text=next(iter(names)))}, or give a `format` function."
+                f"{rows[0].file}: {problem}. The columns are {', '.join(map(str, names[:30]))}. "
+                f"Name one, as in {flags(text=names[0])}, or give a `format` function."
             )
         return f"text{via} (text: {' + '.join(map(str, self._column))}), a document per row"
 
@@ -106,10 +102,6 @@ class Documents:
                 name = " + ".join(map(str, self._column))
                 roles = {"text": self._column} if all(column in value for column in self._column) else {}
                 value = as_text(Cells(value, roles).need("text", name), name)
-            value.encode()  # the tokenizer would refuse the whole batch
+            return encodable(value) + ending
         except RowError as error:
             return Malformed(row.file, row.line, str(error))
-        except UnicodeEncodeError as error:
-            half = ascii(error.object[error.start])
-            return Malformed(row.file, row.line, f"the text holds {half}, half of a character. Remove it.")
-        return value + ending

@@ -1,12 +1,10 @@
 """What pairs and prompts have in common: reading a row's prompt, and putting it before an answer."""
 
-import hashlib
 import json
 import threading
 from collections.abc import Mapping, Sequence
 from contextlib import suppress
 from dataclasses import replace
-from importlib.metadata import version
 from typing import Any, ClassVar
 
 import numpy as np
@@ -15,14 +13,14 @@ from tunery.core.errors import DataError, SettingError
 from tunery.core.imports import load_function
 from tunery.core.types import Tokens
 from tunery.data.chat import Chat
-from tunery.data.columns import Cells, Columns, Roles
+from tunery.data.columns import Cells, Columns, Roles, listing, names_in
 from tunery.data.function_digest import function_digest
 from tunery.data.messages import Message, RowError, as_text, read_messages
 from tunery.data.rows import Dropped, Kept, Malformed, Row
 from tunery.data.shapes import ROLES, Conversation, apply_format, conversation
 from tunery.data.supervised import JOINED
 from tunery.data.tokenizer import has_own_template
-from tunery.data.whole_rows import encodable
+from tunery.data.whole_rows import chat_fingerprint, encodable
 from tunery.settings.data import Source
 from tunery.settings.recipe import Recipe
 
@@ -31,7 +29,6 @@ Prompt = Conversation | str
 PROMPT_ROLES = {
     role: ROLES[role] for role in ("messages", "prompt", "input", "system", "tools", "chat_template_kwargs")
 }
-_SETTINGS = ("max_length", "long_rows", "train_on", "template_args", "add_special_tokens", "append_eos")
 
 
 class Framing:
@@ -152,14 +149,8 @@ class FramedEncoder:
         raise NotImplementedError
 
     def fingerprint(self) -> str:
-        chat, source = self.framing.chat, self._source
-        parts = [
-            [type(self).__name__, version("transformers"), version("tokenizers")],
-            [chat.codec.fingerprint(), chat.templates, self.framing.start],
-            [getattr(self.recipe, key) for key in _SETTINGS],
-            [source.columns, source.system, self._format and function_digest(self._format)],
-        ]
-        return hashlib.sha256(json.dumps(parts, default=repr).encode()).hexdigest()
+        own = [type(self).__name__, self._format and function_digest(self._format), self.framing.start]
+        return chat_fingerprint(self.framing.chat, self.recipe, self._source, *own)
 
     def detect(self, rows: Sequence[Row]) -> str:
         tables, plain = [], []
@@ -170,10 +161,11 @@ class FramedEncoder:
                     plain.append(isinstance(self.prompt(self._cells(fields)), str))
         if not tables:
             return self.title
-        names = list(dict.fromkeys(name for fields in tables for name in fields))
-        roles, has = self._columns.match(names), f"The columns are {', '.join(map(repr, names[:30]))}."
+        names = names_in(tables)
+        roles, has = self._columns.match(names), f"The columns are {listing(names)}."
         if absent := self._columns.absent(names):
-            raise DataError(f"{rows[0].file}: `columns` names '{absent[0]}', which is not there. {has}")
+            problem = f"`columns` names '{absent[0]}', which is not there"
+            raise DataError(f"{rows[0].file}: {problem}. {has} Name one of those.")
         if remedy := self.missing(roles):
             raise DataError(f"{rows[0].file}: cannot find the {self.title}. {has} {remedy}")
         listed = ", ".join(f"{role}: {' + '.join(map(str, columns))}" for role, columns in roles.items())

@@ -12,15 +12,14 @@ import numpy as np
 from tunery.core.errors import DataError
 from tunery.core.imports import load_function
 from tunery.core.types import Example, Tokens
-from tunery.data.columns import Cells, Columns, flags
+from tunery.data.columns import Cells, Columns, flags, names_in
 from tunery.data.function_digest import function_digest
 from tunery.data.labels import Label, Task, read_label
 from tunery.data.messages import RowError, as_text
 from tunery.data.rows import Dropped, Kept, Malformed, Row
 from tunery.data.shapes import apply_format
-from tunery.data.supervised import json_safe
 from tunery.data.tokenizer import Codec
-from tunery.data.whole_rows import encodable, formatted, refuse_long
+from tunery.data.whole_rows import encodable, formatted, json_safe, refuse_long
 from tunery.settings.data import Source
 from tunery.settings.recipe import Recipe
 
@@ -98,7 +97,7 @@ class LabelledEncoder:
         tables = formatted(self._format, rows)
         if not tables:
             return "rows from `format`"
-        names = list(dict.fromkeys(name for fields in tables for name in fields))
+        names = names_in(tables)
         roles = self._roles = dict(self._columns.match(names))
         free = [name for name in names if not any(name in taken for taken in roles.values())]
         # A narrow table, such as one without a header, shows its roles by what it holds.

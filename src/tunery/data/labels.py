@@ -74,7 +74,8 @@ class Task:
         if len(self.labels) < (2 if self.kind == "single_label" else 1):
             raise DataError(
                 f"A classifier needs labels to choose from, and these rows have only {list(self.labels)}. "
-                "Check the label column (--columns.label), or name all the labels with --labels."
+                "Check the label column (--columns.label), raise the source's limit if its rows are sorted "
+                "by label, or name all the labels with --labels."
             )
 
     @cached_property

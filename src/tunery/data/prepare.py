@@ -5,11 +5,11 @@ from collections import deque
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
 from contextlib import contextmanager
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from functools import partial
 from itertools import chain, islice
 from pathlib import Path
-from typing import Any, Literal, Protocol, TypeVar
+from typing import TYPE_CHECKING, Literal, Protocol, TypeVar
 
 from rich.progress import BarColumn, Progress, TextColumn, TimeElapsedColumn
 
@@ -18,8 +18,12 @@ from tunery.core.errors import DataError
 from tunery.core.types import Example
 from tunery.data.account import Note, commonest
 from tunery.data.cache import cached
+from tunery.data.columns import listing
 from tunery.data.rows import Dropped, Encoder, Kept, Malformed, Row
 from tunery.data.store import Store, Writer
+
+if TYPE_CHECKING:
+    from tunery.data.readers import Opened
 
 T = TypeVar("T")
 U = TypeVar("U")
@@ -30,20 +34,6 @@ Outcome = Example | Kept | Dropped | Malformed
 # A chunk ends at whichever comes first: enough to occupy the tokenizer's threads, little to hold.
 _CHUNK_ROWS = 4096
 _CHUNK_CHARACTERS = 2**18
-
-
-class Opened(Protocol):
-    """What `readers.open_source` returns, as far as preparing needs it."""
-
-    @property
-    def name(self) -> str: ...
-
-    @property
-    def files(self) -> Sequence[Any]: ...
-
-    def digest(self) -> str: ...
-
-    def rows(self) -> Iterator[Row | Malformed]: ...
 
 
 class StreamEncoder(Protocol):
@@ -58,19 +48,22 @@ class StreamEncoder(Protocol):
         ...
 
 
-def prepare(opened: Opened, encoder: Encoder, *, bad_rows: BadRows) -> Store:
+def prepare(opened: "Opened", encoder: Encoder, *, bad_rows: BadRows) -> Store:
     """One example for each row that is kept. `encoder` is used only if the cache has no such store."""
     return prepare_stream(opened, _RowByRow(encoder), bad_rows=bad_rows)
 
 
-def prepare_stream(opened: Opened, encoder: StreamEncoder, *, bad_rows: BadRows) -> Store:
+def prepare_stream(opened: "Opened", encoder: StreamEncoder, *, bad_rows: BadRows) -> Store:
     digest, files = opened.digest(), [str(file) for file in opened.files]
 
     def write(path: Path) -> None:
         with Writer(path) as writer, _progress(opened.name) as progress, _light_collections():
             reading = _Reading(opened, encoder, partial(progress.advance, progress.task_ids[0]))
             for outcome in encoder.stream(reading.chunks()):
-                _record(outcome, writer, bad_rows)
+                if isinstance(outcome, Malformed) and bad_rows == "fail":
+                    remedy = reading.remedy(outcome)
+                    raise DataError(f"{outcome.file}:{outcome.line}: {outcome.reason}\n{remedy}")
+                _record(outcome, writer)
             writer.finish(
                 name=opened.name, digest=digest, shape=reading.shape, rows=reading.rows, files=files
             )
@@ -121,20 +114,37 @@ class _RowByRow:
 class _Reading:
     """One pass over a source. The encoder detects the shape before it meets its first row."""
 
-    opened: Opened
+    opened: "Opened"
     encoder: StreamEncoder
     advance: Callable[[int], None]
     shape: str = ""
     rows: int = 0
+    openings: dict[str, tuple[int, list[str]]] = field(default_factory=dict)
+    """The line and the columns of each file's first row."""
 
     def chunks(self) -> Iterator[Chunk]:
         detected = False
         for chunk in _chunks(self.opened.rows()):
             if not detected and (rows := [row for row in chunk if isinstance(row, Row)]):
                 self.shape, detected = self.encoder.detect(rows), True
+            if chunk[0].file != chunk[-1].file or chunk[0].file not in self.openings:
+                for row in chunk:
+                    if isinstance(row, Row) and row.file not in self.openings:
+                        self.openings[row.file] = row.line, list(row.fields)
             self.rows += len(chunk)
             self.advance(len(chunk))
             yield chunk
+
+    def remedy(self, bad: Malformed) -> str:
+        """A file that fails at once, with columns of its own, has another shape rather than a bad row."""
+        line, own = self.openings.get(bad.file, (0, []))
+        for file, (_, other) in self.openings.items():
+            if line == bad.line and set(other) - set(own):
+                return (
+                    f"This file has the columns {listing(own)}, and {file} has {listing(other)}. "
+                    "A source has one shape: list such files in `data` as separate sources."
+                )
+        return "To leave such rows out, add --bad-rows skip."
 
 
 def _chunks(rows: Iterable[Row | Malformed]) -> Iterator[Chunk]:
@@ -152,7 +162,7 @@ def _chunks(rows: Iterable[Row | Malformed]) -> Iterator[Chunk]:
         yield chunk
 
 
-def _record(outcome: Outcome, writer: Writer, bad_rows: BadRows) -> None:
+def _record(outcome: Outcome, writer: Writer) -> None:
     if isinstance(outcome, Example):
         writer.add(outcome)
     elif isinstance(outcome, Kept):
@@ -160,10 +170,6 @@ def _record(outcome: Outcome, writer: Writer, bad_rows: BadRows) -> None:
         if outcome.cut:
             reason = f"over max_length by {outcome.cut} token{'s' if outcome.cut > 1 else ''}"
             writer.note("cut", Note(file=outcome.file, line=outcome.line, reason=reason))
-    elif isinstance(outcome, Malformed) and bad_rows == "fail":
-        raise DataError(
-            f"{outcome.file}:{outcome.line}: {outcome.reason}\nTo leave such rows out, add --bad-rows skip."
-        )
     else:
         writer.note("dropped", Note(file=outcome.file, line=outcome.line, reason=outcome.reason))
 
@@ -181,16 +187,19 @@ def _refuse_empty(store: Store) -> None:
 
 @contextmanager
 def _light_collections() -> Iterator[None]:
-    """Keep the garbage collector off the objects that exist already.
+    """Keep the garbage collector off the objects that exist already, and off those of the chunks at hand.
 
-    Short rows set it off often, and walking all that transformers imports took a third of the time.
+    Short rows would set it off often, and it would walk all that transformers imports.
     """
     ours = gc.get_freeze_count() < 1000  # Python may freeze a few itself; more are the program's doing
     if ours:
         gc.freeze()
+    thresholds = gc.get_threshold()
+    gc.set_threshold(thresholds[0] and max(thresholds[0], 100_000))  # 0 means never
     try:
         yield
     finally:
+        gc.set_threshold(*thresholds)
         if ours:
             gc.unfreeze()
 

@@ -14,13 +14,10 @@ from tunery.data.function_digest import function_digest
 from tunery.data.messages import RowError
 from tunery.data.rows import Dropped, Kept, Malformed, Row
 from tunery.data.shapes import Conversation, Shapes
-from tunery.data.supervised import json_safe
 from tunery.data.tokenizer import Codec, has_own_template
-from tunery.data.whole_rows import encodable, refuse_long
+from tunery.data.whole_rows import chat_fingerprint, encodable, json_safe, refuse_long
 from tunery.settings.data import Source
 from tunery.settings.recipe import Recipe
-
-_SETTINGS = {"max_length", "long_rows", "train_on", "template_args", "add_special_tokens", "append_eos"}
 
 
 def with_source_template(tokenizer: Any, recipe: Recipe) -> Any:
@@ -53,15 +50,13 @@ class Seq2SeqEncoder:
         assert recipe.max_length is not None
         self._chat, self._shapes = Chat(tokenizer, recipe.template_args, recipe.date), Shapes(source)
         self._tokenizer, self._recipe, self._max_length = tokenizer, recipe, recipe.max_length
-        self._start, self._keep_columns = start, keep_columns
-        self._reading = [source.columns, source.system, start, keep_columns]
+        self._source, self._start, self._keep_columns = source, start, keep_columns
         self._lock = threading.Lock()  # a translation model's tokenizer changes its state for answers
 
     def fingerprint(self) -> str:
-        model = [self._chat.codec.fingerprint(), self._chat.templates, self._answers(["a"])]
         function = self._shapes.format and function_digest(self._shapes.format)
-        settings = self._recipe.model_dump(include=_SETTINGS)
-        return json.dumps(["seq2seq", model, settings, self._reading, function], default=repr)
+        own = ["seq2seq", function, self._answers(["a"]), self._start, self._keep_columns]
+        return chat_fingerprint(self._chat, self._recipe, self._source, *own)
 
     def detect(self, rows: Sequence[Row]) -> str:
         return f"{self._shapes.detect(rows)}, the prompt to the encoder and the answer to the decoder"

@@ -8,7 +8,7 @@ from typing import Any
 
 from tunery.core.errors import DataError
 from tunery.core.imports import load_function
-from tunery.data.columns import Cells, Columns, flags
+from tunery.data.columns import Cells, Columns, flags, listing, names_in
 from tunery.data.messages import (
     REASONING_FIELDS,
     Message,
@@ -91,9 +91,8 @@ def apply_format(function: Callable[..., Any] | None, fields: dict[str, Any]) ->
     if function is None:
         return fields
     try:
-        result = function(
-            copy.deepcopy(fields)
-        )  # the first rows are read twice, and it may edit its argument
+        # The first rows are read twice, and it may edit its argument.
+        result = function(copy.deepcopy(fields))
     except Exception as error:
         raise RowError(
             f"`format` raised {type(error).__name__}: {error}. Mend the function or the row."
@@ -143,7 +142,7 @@ class Shapes:
         via = " from `format`" if self.format else ""
         if not tables:
             return ("text" if any(formatted) else "rows") + via
-        names = list(dict.fromkeys(name for fields in tables for name in fields))
+        names = names_in(tables)
         filled = [[name for name in fields if fields[name] is not None] for fields in tables]
         votes = Counter(shape for row in filled if (shape := self._choose(row)))
         self._shape = votes.most_common(1)[0][0] if votes else self._choose(names)
@@ -212,12 +211,12 @@ class Shapes:
         listed = ", ".join(f"{role}: {' + '.join(map(str, columns))}" for role, columns in used.items())
         taken = {fold(name) for columns in used.values() for name in columns}
         unused = [name for name in names if fold(name) not in taken]
-        return f"{title} ({listed}" + (f"; not used: {_listing(unused)})" if unused else ")")
+        return f"{title} ({listed}" + (f"; not used: {listing(unused)})" if unused else ")")
 
     def _no_shape(self, names: list[str]) -> str:
-        has = f"The columns{' that `format` returns' if self.format else ''} are {_listing(names) or 'none'}."
+        has = f"The columns{' that `format` returns' if self.format else ''} are {listing(names) or 'none'}."
         if absent := self._columns.absent(names):
-            return f"`columns` names {_listing(absent)}, which is not there. {has} Name one of those."
+            return f"`columns` names {listing(absent)}, which is not there. {has} Name one of those."
         roles = self._columns.match(names)
         prompt = (roles.get("prompt") or roles.get("text") or [""])[0]
         completion = (roles.get("completion") or [""])[0]
@@ -228,10 +227,6 @@ class Shapes:
             f"cannot tell what to train on. {has} Name the prompt and the answer, as in {pair}; "
             f"or give {flags(text=prompt)} to train on one column alone; or give a `format` function."
         )
-
-
-def _listing(names: Sequence[str]) -> str:
-    return ", ".join(f"'{name}'" for name in names[:30]) + (", …" if len(names) > 30 else "")
 
 
 def _side(cells: Cells, role: str, speaker: str) -> list[Message]:

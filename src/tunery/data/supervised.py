@@ -1,15 +1,13 @@
 """Rows to examples for supervised training: token ids, and a loss weight for each."""
 
-import hashlib
 import json
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
-from importlib.metadata import version
 from typing import Any
 
 import numpy as np
 
-from tunery.core.errors import DataError, SettingError
+from tunery.core.errors import SettingError
 from tunery.core.types import Example, Tokens
 from tunery.data.chat import Chat
 from tunery.data.function_digest import function_digest
@@ -17,12 +15,12 @@ from tunery.data.messages import Message, RowError
 from tunery.data.rows import Dropped, Kept, Malformed, Row
 from tunery.data.shapes import Conversation, Pretokenized, Sample, Shapes
 from tunery.data.tokenizer import has_own_template
+from tunery.data.whole_rows import chat_fingerprint, encodable, json_safe, refuse_long
 from tunery.settings.data import Source
 from tunery.settings.recipe import Recipe
 
 JOINED = "joined as they are, as the model has no chat template"
 """Ends the description of a source that has only bare prompts and completions."""
-_SETTINGS = ("max_length", "long_rows", "train_on", "template_args", "add_special_tokens", "append_eos")
 
 
 @dataclass(frozen=True)
@@ -55,24 +53,14 @@ class SupervisedEncoder:
         assert recipe.max_length is not None
         self.chat = Chat(tokenizer, recipe.template_args, recipe.date)
         self._shapes = Shapes(source)
-        self._settings = {key: getattr(recipe, key) for key in _SETTINGS}
-        self._reading = [source.columns, source.system, keep_columns]
-        self._format = self._shapes.format and function_digest(self._shapes.format)
-        self._max_length, self._long_rows, self._train_on = (
-            recipe.max_length,
-            recipe.long_rows,
-            recipe.train_on,
-        )
-        self._add_special, self._append_eos = recipe.add_special_tokens, recipe.append_eos
-        self._new_eos, self._keep_columns = recipe.eos_token, keep_columns
+        self._recipe, self._source, self._keep_columns = recipe, source, keep_columns
+        self._max_length = recipe.max_length
+        self._own = ["supervised", self._shapes.format and function_digest(self._shapes.format), keep_columns]
         self._own_template = has_own_template(tokenizer)
         self._eos, self._vocabulary = tokenizer.eos_token_id, len(tokenizer)
 
     def fingerprint(self) -> str:
-        code = [version("transformers"), version("tokenizers")]
-        model = [self.chat.codec.fingerprint(), self.chat.templates]
-        parts = [code, model, self._settings, self._reading, self._format]
-        return hashlib.sha256(json.dumps(parts, default=repr).encode()).hexdigest()
+        return chat_fingerprint(self.chat, self._recipe, self._source, *self._own)
 
     def detect(self, rows: Sequence[Row]) -> str:
         description = self._shapes.detect(rows)
@@ -100,7 +88,7 @@ class SupervisedEncoder:
             ending = f"it ends answers with {ends[0]}"
             if ends[0] not in self.chat.tokenizer.get_added_vocab():
                 yield f"{ending}, which is not one token: add it to `new_tokens`, or generation cannot stop"
-            elif self._new_eos and self._new_eos not in ends:
+            elif self._recipe.eos_token not in (None, *ends):
                 yield f"{ending}, so `eos_token` is not trained: give a `template` that prints it"
         reasoned = next((chat for chat in chats if any(map(_has_reasoning, chat.messages))), None)
         if reasoned and self.chat.thinking_is_off(reasoned.template_args):
@@ -110,15 +98,12 @@ class SupervisedEncoder:
         planned = [self._plan_row(row) for row in rows]
         texts = [text for plans in planned if isinstance(plans, list) for text in _texts(plans)]
         encoded = iter(self.chat.codec.encode(texts))
-        outcomes: list[Kept | Dropped | Malformed] = []
-        for row, plans in zip(rows, planned, strict=True):
-            if isinstance(plans, list):
-                outcomes.append(
-                    self._fit(row, [part for plan in plans for part in self._parts(plan, encoded)])
-                )
-            else:
-                outcomes.append(plans)
-        return outcomes
+        return [
+            self._fit(row, [part for plan in plans for part in self._parts(plan, encoded)])
+            if isinstance(plans, list)
+            else plans
+            for row, plans in zip(rows, planned, strict=True)
+        ]
 
     def _plan_row(self, row: Row) -> list[_Plan] | Dropped | Malformed:
         try:
@@ -127,12 +112,9 @@ class SupervisedEncoder:
                 return Dropped(row.file, row.line, "`format` returned None")
             plans = [plan for sample in samples if (plan := self._plan(sample))]
             for text in _texts(plans):
-                text.encode()  # the tokenizer would refuse the whole batch
+                encodable(text)
         except RowError as error:
             return Malformed(row.file, row.line, str(error))
-        except UnicodeEncodeError as error:
-            half = ascii(error.object[error.start])
-            return Malformed(row.file, row.line, f"the text holds {half}, half of a character. Remove it.")
         if plans:
             return plans
         what = "text" if samples and isinstance(samples[0], str) else "answer"
@@ -160,11 +142,11 @@ class SupervisedEncoder:
         messages, tools, args = chat.messages, chat.tools, chat.template_args
         # An answer that opens the chat has no prompt, so it is context only.
         answers = [i for i, message in enumerate(messages) if i and _is_trained(message)]
-        if self._train_on == "all" and messages and len(messages) - 1 not in answers:
+        if self._recipe.train_on == "all" and messages and len(messages) - 1 not in answers:
             self.chat.check(messages, tools, args)
             return [_Piece("", self.chat.render(messages, tools, False, args), templated=True)]
         pieces = []
-        for i in answers if self._train_on == "answers" else answers[-1:]:
+        for i in answers if self._recipe.train_on == "answers" else answers[-1:]:
             message = messages[i]
             turn = self.chat.turn(messages[: i + 1], tools, args)
             info = {"reference": message["content"]}
@@ -199,12 +181,12 @@ class SupervisedEncoder:
         self, prompt: list[int], text: list[int], document: bool
     ) -> tuple[list[int], list[int]]:
         codec = self.chat.codec
-        if self._add_special:
+        if self._recipe.add_special_tokens:
             if prompt or text[: len(codec.before)] != codec.before:
                 prompt = codec.begin(prompt)
             if document and text[-len(codec.after) :] != codec.after:
                 text = text + codec.after
-        if self._append_eos and text[-1:] != [self._eos]:
+        if self._recipe.append_eos and text[-1:] != [self._eos]:
             if self._eos is None:
                 raise SettingError("The tokenizer has no end token. Give `eos_token` or --no-append-eos.")
             text = [*text, self._eos]
@@ -212,18 +194,14 @@ class SupervisedEncoder:
 
     def _fit(self, row: Row, parts: list[_Part]) -> Kept | Dropped:
         limit, longest = self._max_length, max(len(part.ids) for part in parts)
-        if longest > limit and self._long_rows != "truncate":
-            reason = f"{longest} tokens are more than max_length ({limit})"
-            if self._long_rows == "drop":
-                return Dropped(row.file, row.line, f"{reason}, and long_rows is drop")
-            remedy = "Raise max_length, or set long_rows to truncate or drop."
-            raise DataError(f"{row.file}, line {row.line}: {reason}. {remedy}")
+        if dropped := refuse_long(row, longest, self._recipe):
+            return dropped
         kept: list[Tokens] = []
         info: dict[str, Any] = {}
         for part in parts:
             ids = np.array(part.ids[:limit], np.int32)
             weights = np.array(
-                [1] * len(ids) if self._train_on == "all" else part.weights[:limit], np.float32
+                [1] * len(ids) if self._recipe.train_on == "all" else part.weights[:limit], np.float32
             )
             weights[:1] = 0
             if weights.any():
@@ -240,17 +218,6 @@ class SupervisedEncoder:
         example = Example(tuple(kept), info)
         cut = sum(len(part.ids) for part in parts) - example.tokens if longest > limit else 0
         return Kept(row.file, row.line, example, cut)
-
-
-def json_safe(fields: dict[str, Any]) -> dict[str, Any]:
-    """The fields that JSON can hold."""
-    safe = {}
-    for name, value in fields.items():
-        try:
-            safe[str(name)] = json.loads(json.dumps(value, allow_nan=False))
-        except (TypeError, ValueError):
-            continue
-    return safe
 
 
 def _has_reasoning(message: Message) -> bool:

@@ -1,14 +1,28 @@
 """What the encoders that make one example of each row have in common."""
 
+import hashlib
+import json
 from collections.abc import Callable, Iterable
 from contextlib import suppress
 from typing import Any
 
 from tunery.core.errors import DataError
+from tunery.data.chat import Chat
 from tunery.data.messages import RowError
 from tunery.data.rows import Dropped, Malformed, Row
 from tunery.data.shapes import apply_format
+from tunery.settings.data import Source
 from tunery.settings.recipe import Recipe
+
+_SETTINGS = ("max_length", "long_rows", "train_on", "template_args", "add_special_tokens", "append_eos")
+
+
+def chat_fingerprint(chat: Chat, recipe: Recipe, source: Source, *own: Any) -> str:
+    """The fingerprint of an encoder that renders chats. `own` has its name and the digest of `format`."""
+    model = [chat.codec.fingerprint(), chat.templates]
+    reading = [source.columns, source.system]
+    settings = [getattr(recipe, key) for key in _SETTINGS]
+    return hashlib.sha256(json.dumps([model, reading, settings, own], default=repr).encode()).hexdigest()
 
 
 def formatted(function: Callable[..., Any] | None, rows: Iterable[Row | Malformed]) -> list[dict[str, Any]]:
@@ -28,6 +42,17 @@ def encodable(text: str) -> str:
     except UnicodeEncodeError as error:
         raise RowError(f"the text holds {text[error.start]!a}, half of a character. Remove it.") from error
     return text
+
+
+def json_safe(fields: dict[str, Any]) -> dict[str, Any]:
+    """The fields that JSON can hold."""
+    safe = {}
+    for name, value in fields.items():
+        try:
+            safe[str(name)] = json.loads(json.dumps(value, allow_nan=False))
+        except (TypeError, ValueError):
+            continue
+    return safe
 
 
 def refuse_long(row: Row, length: int, recipe: Recipe) -> Dropped | None:

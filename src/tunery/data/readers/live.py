@@ -107,9 +107,8 @@ def _batches(values: Iterable[Any], limit: int | None) -> Iterator[list[Any]]:
 def _plain(value: Any) -> Any:
     if isinstance(value, Mapping):
         return dict(value)
-    return (
-        value.tolist() if hasattr(value, "tolist") else repr(value)
-    )  # an array's repr leaves out its middle
+    # An array's repr leaves out its middle.
+    return value.tolist() if hasattr(value, "tolist") else repr(value)
 
 
 _ENCODER = json.JSONEncoder(default=_plain, check_circular=False)
