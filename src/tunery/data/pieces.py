@@ -7,9 +7,10 @@ SentencePiece does, with a space) does not mark the start of the piece.
 """
 
 import re
+from array import array
 from collections.abc import Sequence
+from dataclasses import dataclass
 from functools import cached_property
-from itertools import chain
 from typing import NamedTuple
 
 import numpy as np
@@ -24,7 +25,8 @@ _AROUND = 128  # characters on each side of a cut, more than a token has
 _CUT = re.compile(r"(?<=\S)(?=\s)|(?<=\n)(?=\S)|(?<=\w)(?=[，。、])")
 
 
-class Piece(NamedTuple):
+@dataclass(slots=True)
+class Piece:
     row: Row
     """Where the document starts."""
     text: str
@@ -94,10 +96,12 @@ class PieceTokenizer:
 
     def __call__(self, pieces: Sequence[Piece]) -> Tokenized:
         lists = self._codec.encode([piece.lead_in + piece.text for piece in pieces])
+        flat = array("I")  # takes Python's numbers several times as fast as numpy does
         for piece, own in zip(pieces, lists, strict=True):
-            del own[: piece.lead_in_tokens]
-        counts = np.array([len(ids) for ids in lists], np.int64)
-        ids = np.fromiter(chain.from_iterable(lists), np.int32, int(counts.sum()))
+            if piece.lead_in_tokens:
+                del own[: piece.lead_in_tokens]
+            flat.fromlist(own)
+        ids, counts = np.frombuffer(flat, np.int32), np.fromiter(map(len, lists), np.int64)
         ends = np.cumsum(counts)
         starts = ends - counts
 

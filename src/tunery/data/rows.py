@@ -7,7 +7,7 @@ from typing import Any, Protocol
 from tunery.core.types import Example
 
 
-@dataclass(frozen=True, slots=True)
+@dataclass(slots=True)  # frozen, it would take three times as long to make
 class Row:
     """One record, with the line (from 1) on which it starts. Without lines, `line` counts records."""
 

@@ -95,7 +95,7 @@ class Store(Sequence[Example]):
                 for note in chain.from_iterable(notes.values()):
                     note["file"] = renamed.get(note["file"], note["file"])
                 _write(file, self._file.get_batch(number), notes or None)
-            _write(file, _encode([]), index)
+            _write(file, _encode([], []), index)
 
     def _batches(self) -> Iterator[pa.RecordBatch]:
         return map(self._file.get_batch, range(self._file.num_record_batches))
@@ -111,6 +111,7 @@ class Writer:
         self._sink = pa.OSFile(str(path), "wb")
         self._file = pa.ipc.new_file(self._sink, _SCHEMA)
         self._examples: list[Example] = []
+        self._lengths: list[int] = []
         self._notes: dict[str, list[Note]] = {"cut": [], "dropped": []}
         self._waiting_tokens = self._waiting_entries = 0
         self._sizes: list[int] = []
@@ -124,8 +125,11 @@ class Writer:
         self._sink.close()
 
     def add(self, example: Example) -> None:
+        lengths = list(map(len, example.parts))
         self._examples.append(example)
-        self._waiting_tokens += example.tokens
+        self._lengths.append(sum(lengths))
+        self._longest = max([self._longest, *lengths])
+        self._waiting_tokens += self._lengths[-1]
         self._waiting_entries += len(example.parts)
         if self._waiting_tokens >= _BATCH_TOKENS or self._waiting_entries >= _BATCH_ENTRIES:
             self._flush()
@@ -150,24 +154,22 @@ class Writer:
         }
         # Arrow fixes a file's own metadata before its first batch, so the totals go on an empty last one.
         index = {"sizes": self._sizes, "noted": self._noted, "longest": self._longest}
-        _write(self._file, _encode([]), {**index, "account": account, "files": list(files)})
+        _write(self._file, _encode([], []), {**index, "account": account, "files": list(files)})
         self._file.close()
 
     def _flush(self) -> None:
-        parts = [part for example in self._examples for part in example.parts]
-        batch = _encode(self._examples)
+        batch = _encode(self._examples, self._lengths)
         self._tokens += self._waiting_tokens
         self._trained_tokens += int(
             np.count_nonzero(_numbers(batch["parts"].values.field("weights").values, "float32"))
         )
-        self._longest = max([self._longest, *map(len, parts)])
         self._dropped += len(self._notes["dropped"])
         noted = any(self._notes.values())
         if noted:
             self._noted.append(len(self._sizes))
         self._sizes.append(len(batch))
         _write(self._file, batch, self._notes if noted else None)
-        self._examples, self._notes = [], {"cut": [], "dropped": []}
+        self._examples, self._lengths, self._notes = [], [], {"cut": [], "dropped": []}
         self._waiting_tokens = self._waiting_entries = 0
 
 
@@ -175,14 +177,14 @@ def _write(file: pa.ipc.RecordBatchFileWriter, batch: pa.RecordBatch, metadata: 
     file.write_batch(batch, custom_metadata=metadata and {"tunery": json.dumps(metadata)})
 
 
-def _encode(examples: Sequence[Example]) -> pa.RecordBatch:
+def _encode(examples: Sequence[Example], lengths: Sequence[int]) -> pa.RecordBatch:
     parts = [part for example in examples for part in example.parts]
-    fields = [_lists([getattr(part, name) for part in parts], kind) for name, kind in _FIELDS.items()]
+    fields = [_lists(list(map(operator.attrgetter(name), parts)), kind) for name, kind in _FIELDS.items()]
     # JSON is written as ASCII, which carries even half of a surrogate pair.
     infos = [json.dumps(dict(example.info)).encode() for example in examples]
     info_buffers = [None, _offsets([len(info) for info in infos]), pa.py_buffer(b"".join(infos))]
     columns = [
-        _array(np.array([example.tokens for example in examples], np.int64)),
+        _array(np.array(lengths, np.int64)),
         pa.Array.from_buffers(
             pa.list_(_PART),
             len(examples),

@@ -98,7 +98,7 @@ class _Blocks:
         carried = len(self._rest[0])
         ids = np.concatenate([self._rest[0], tokenized.ids])
         sizes = np.concatenate([self._rest[1], tokenized.bytes])
-        bytes_before = np.concatenate([[0], np.cumsum(sizes)])
+        bytes_before = np.concatenate([[0], np.cumsum(sizes)]).data  # gives floats, not slow numpy scalars
         start, room, untrained = 0, self._room, self._untrained
         for piece, end in zip(pieces, tokenized.ends, strict=True):
             end += carried
@@ -113,10 +113,11 @@ class _Blocks:
                 # That token could not be predicted, so the block before it gives it a companion.
                 stop = start + (left if left <= room else min(room, left - untrained - 1))
                 part = self._part(ids[start:stop])
-                if self._tokens + len(part.ids) > self._max_length:
+                size = len(part.ids)
+                if self._tokens + size > self._max_length:
                     yield from self.finish()
                 self._parts.append(part)
-                self._tokens += len(part.ids)
+                self._tokens += size
                 self._bytes += bytes_before[stop] - bytes_before[start + untrained]
                 start = stop
         self._rest = ids[start:], sizes[start:]
