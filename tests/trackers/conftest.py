@@ -1,5 +1,6 @@
 import json
 import os
+import sys
 import tempfile
 from pathlib import Path
 
@@ -42,6 +43,9 @@ def offline(tmp_path, monkeypatch):
         monkeypatch.setenv(name, str(value))
     monkeypatch.setattr(tempfile, "tempdir", str(home))
     monkeypatch.chdir(tmp_path)
+    # Some SDKs close every log handler, and absl's (rouge-score imports it) would close pytest's stream.
+    if absl := sys.modules.get("absl.logging"):
+        monkeypatch.setattr(absl.get_absl_handler().python_handler, "stream", sys.__stderr__)
 
 
 @pytest.fixture
