@@ -12,6 +12,7 @@ from transformers import AutoModelForCausalLM
 from tunery.core.types import Example, Tokens
 from tunery.loop.splitting import micro_batches
 from tunery.models import blockwise, head, predictions
+from tunery.models.attention import Scoring
 from tunery.models.batch import MIN_SHARED, Batch, distinct_tokens
 from tunery.models.head import Squash
 from tunery.models.network import CausalNetwork
@@ -109,11 +110,11 @@ def test_attention_dropout_has_the_gradient_of_its_own_forward_pass(monkeypatch)
 
     def run(*states):
         torch.manual_seed(0)
-        return attend(None, *states, 0.5, 2.0, 0.3)
+        return attend(*states, Scoring(0.5, 2.0, 0.3))
 
     states = [torch.randn(1, heads, 8, 2, dtype=torch.float64, requires_grad=True) for heads in (2, 1, 1)]
     assert torch.autograd.gradcheck(run, states)
-    assert not torch.equal(run(*states), attend(None, *states, 0.5, 2.0, 0.0))
+    assert not torch.equal(run(*states), attend(*states, Scoring(0.5, 2.0, 0.0)))
 
 
 def test_the_head_honours_the_temperature(rig):

@@ -249,3 +249,8 @@ def test_mistakes_name_the_path(tmp_path):
 def test_the_report_does_not_import_torch():
     script = "import sys, tunery.report.page; assert 'torch' not in sys.modules"
     subprocess.run([sys.executable, "-c", script], check=True)
+
+
+def test_a_credential_in_the_recipe_is_hidden(tmp_path):
+    page = report(make_run(tmp_path / "a", template_args={"api_key": "hunter2"}))
+    assert "(hidden)" in text(page) and "hunter2" not in text(page)

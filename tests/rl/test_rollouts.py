@@ -5,7 +5,6 @@ import shutil
 from functools import cache
 
 import numpy as np
-import peft
 import pytest
 import torch
 from cases import CASES
@@ -18,12 +17,7 @@ from transformers import AutoModelForCausalLM, PreTrainedTokenizerFast
 import tunery
 from tunery.checkpoints.state import read_state
 from tunery.core.errors import SettingError
-from tunery.devices.brands import open_device
 from tunery.methods.rl import method as rl
-from tunery.methods.rl.frozen import Reference
-from tunery.methods.rl.rollouts import completed
-from tunery.models.loading import locate
-from tunery.models.network import CausalNetwork
 from tunery.models.sampler import Sample
 from tunery.run.job import new_job
 from tunery.settings.loading import make_recipe
@@ -192,16 +186,6 @@ def test_a_trained_adapter_is_the_reference_of_the_next_run_and_stays_so(recipe,
     expected = logits.log_softmax(1).gather(1, sampled[:, None])[:, 0].tolist()
     assert example.info["reference"] == approx(expected, abs=1e-4)
     assert example.info["logprobs"] != approx(expected, abs=1e-2)
-
-
-def test_a_live_models_own_adapter_is_part_of_the_reference(tiny, tmp_path):
-    config = peft.LoraConfig(task_type="CAUSAL_LM", r=2, init_lora_weights=False)
-    tuned = peft.get_peft_model(AutoModelForCausalLM.from_pretrained(tiny()), config)
-    tuned.save_pretrained(tmp_path)
-    policy = CausalNetwork(tuned, open_device("cpu", "fp32"))
-    batch = policy.lay_out([completed([5, 6, 7], None, {"logprobs": [0, 0]})])
-    reference = Reference(policy, locate(str(tmp_path)), tokenizer=(), lora=False)
-    torch.testing.assert_close(reference.logprobs(policy, batch), policy.predict(batch).logprobs())
 
 
 def test_the_value_head_resumes_with_lora_and_stays_out_of_the_adapter(recipe, tmp_path):

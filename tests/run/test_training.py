@@ -221,3 +221,12 @@ def test_mistakes_are_refused_before_weights_load_and_leave_no_folder(
 def test_an_unknown_lora_target_lists_the_layers(job):
     with pytest.raises(SettingError, match=r"no layer 'qproj'.*q_proj"):
         tunery.train(**job, lora={"targets": ["qproj"]})
+
+
+def test_a_live_model_with_an_adapter_is_refused_and_taken_once_it_is_merged(job):
+    import peft
+
+    model = peft.get_peft_model(AutoModelForCausalLM.from_pretrained(job["model"]), peft.LoraConfig(r=2))
+    with pytest.raises(SettingError, match=r"has an adapter.*merge_and_unload"):
+        tunery.train(**job | {"model": model})
+    assert tunery.train(**job | {"model": model.merge_and_unload()}, steps=1).model.is_dir()

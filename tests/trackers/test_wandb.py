@@ -3,7 +3,11 @@ import shutil
 import struct
 
 import pytest
+from tiny_models import labelled_rows
+from transformers import pipeline
 
+import tunery
+from tunery.cli.main import main
 from tunery.core.observer import Saved
 from tunery.settings.recipe import Recipe
 from tunery.trackers import open_trackers
@@ -76,6 +80,32 @@ def test_a_resumed_run_is_one_run_whose_artifacts_load_alone(
     check_models(
         run, unpack(named["epoch_1.0"], tmp_path / "a"), unpack(named["final_model"], tmp_path / "b")
     )
+
+
+GLUE_COMMAND = """
+train --task_name mrpc --do_train --do_eval --max_seq_length 128 --per_device_train_batch_size 32
+--learning_rate 2e-5 --num_train_epochs 2 --output_dir runs/mrpc --report_to wandb --save_strategy epoch
+--save_total_limit 2 --load_best_model_at_end True --eval_strategy epoch
+--train_file pairs.tsv --validation_file pairs.tsv --model_name_or_path
+"""
+
+
+def test_the_trainers_glue_command_uploads_models_that_have_their_tokenizer(
+    wandb, tiny, tmp_path, monkeypatch
+):
+    monkeypatch.setenv("WANDB_LOG_MODEL", "checkpoint")
+    lines = [f"{n % 2}\t{n}\t{n}\t{row['text']}\tred cat\n" for n, row in enumerate(labelled_rows(40))]
+    (tmp_path / "pairs.tsv").write_text("".join(["Quality\t#1 ID\t#2 ID\t#1 String\t#2 String\n", *lines]))
+    assert main([*GLUE_COMMAND.split(), str(tiny("bert"))]) == 0
+
+    run = tunery.Run("runs/mrpc")
+    assert (list(run.checkpoints), run.recipe["eval"]["best"]) == ([2, 4], "validation/loss")
+    models = [artifact for artifact in records(tmp_path, "artifact") if artifact.type == "model"]
+    assert [artifact.aliases[0] for artifact in models] == ["epoch_1.0", "epoch_2.0", "final_model"]
+    for number, artifact in enumerate(models):
+        classify = pipeline("text-classification", str(unpack(artifact, tmp_path / f"model-{number}")))
+        assert classify.tokenizer.tokenize("red cat") == ["red", "Ġcat"]
+        assert classify({"text": "red", "text_pair": "cat"})["label"] in ("0", "1")
 
 
 def test_a_run_that_the_user_opened_is_used_and_left_open(wandb, tiny, tmp_path):

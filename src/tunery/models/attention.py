@@ -8,7 +8,7 @@ object to its attention layers as their mask, and they hand it back to us.
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from contextvars import ContextVar
-from typing import Any, Protocol
+from typing import Any, NamedTuple, Protocol
 
 import torch
 from transformers import AttentionInterface, AttentionMaskInterface
@@ -19,16 +19,17 @@ Rule = Callable[[torch.Tensor, torch.Tensor], torch.Tensor]
 """Depths of queries and of keys, broadcast together, to whether the query may see the key."""
 
 
+class Scoring(NamedTuple):
+    """What a layer does to its scores, besides the mask and the softmax."""
+
+    scale: float
+    softcap: float | None
+    dropout: float
+
+
 class Attention(Protocol):
     def __call__(
-        self,
-        layer: torch.nn.Module,
-        query: torch.Tensor,
-        key: torch.Tensor,
-        value: torch.Tensor,
-        scale: float,
-        softcap: float | None,
-        dropout: float,
+        self, query: torch.Tensor, key: torch.Tensor, value: torch.Tensor, scoring: Scoring
     ) -> torch.Tensor:
         """[rows, heads, tokens, dim] each, to [rows, tokens, heads, dim]."""
         ...
@@ -72,7 +73,7 @@ def _attend(
     if getattr(layer, "attn_temperature_tuning", False):  # Llama 4, and only thousands of tokens in
         raise NotImplementedError("its attention is scaled by a token's place in the row")
     scale = query.shape[-1] ** -0.5 if scaling is None else scaling
-    return attention_mask(layer, query, key, value, scale, softcap, dropout), None
+    return attention_mask(query, key, value, Scoring(scale, softcap, dropout)), None
 
 
 AttentionInterface.register(NAME, _attend)

@@ -11,7 +11,7 @@ import numpy as np
 import torch
 from numpy.typing import ArrayLike
 
-from tunery.models.attention import Rule
+from tunery.models.attention import Rule, Scoring
 from tunery.models.batch import Batch, round_up
 
 BLOCK = 96
@@ -38,18 +38,11 @@ class BlockwiseAttention:
 
     @torch.compiler.disable
     def __call__(
-        self,
-        layer: torch.nn.Module,
-        query: torch.Tensor,
-        key: torch.Tensor,
-        value: torch.Tensor,
-        scale: float,
-        softcap: float | None,
-        dropout: float,
+        self, query: torch.Tensor, key: torch.Tensor, value: torch.Tensor, scoring: Scoring
     ) -> torch.Tensor:
         # Heads that share keys become more rows of one matmul: [key heads, tokens, group, dim].
         grouped = query[0].unflatten(0, (key.shape[1], -1)).transpose(1, 2)
-        options = _Options(scale, softcap, dropout, int(torch.randint(2**62, ())) if dropout else 0)
+        options = _Options(*scoring, seed=int(torch.randint(2**62, ())) if scoring.dropout else 0)
         return _Attend.apply(grouped, key[0], value[0], self.blocks, options).flatten(1, 2)[None]
 
 

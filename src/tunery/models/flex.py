@@ -8,7 +8,7 @@ import numpy as np
 import torch
 from torch.nn.attention.flex_attention import create_block_mask, flex_attention
 
-from tunery.models.attention import Rule
+from tunery.models.attention import Rule, Scoring
 from tunery.models.batch import Batch
 
 
@@ -40,15 +40,9 @@ class FlexAttention:
         self.mask = build(visible, None, None, size, size, device=depths.device)
 
     def __call__(
-        self,
-        layer: torch.nn.Module,
-        query: torch.Tensor,
-        key: torch.Tensor,
-        value: torch.Tensor,
-        scale: float,
-        softcap: float | None,
-        dropout: float,
+        self, query: torch.Tensor, key: torch.Tensor, value: torch.Tensor, scoring: Scoring
     ) -> torch.Tensor:
+        scale, softcap, dropout = scoring
         if dropout:
             raise NotImplementedError("flex attention has no dropout")
         capped = (lambda score, *_: softcap * torch.tanh(score / softcap)) if softcap else None

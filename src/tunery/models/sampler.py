@@ -97,11 +97,19 @@ def stop_tokens(model: Any, tokenizer: Any) -> set[int]:
     return {*(known if isinstance(known, list) else [known]), tokenizer.eos_token_id} - {None}
 
 
-def answer_text(tokenizer: Any, found: Sample) -> str:
-    """Special tokens stay, as tool calls and reasoning are marked with them; only the framing goes."""
+def answer_text(tokenizer: Any, found: Sample, continuing: Ids | None = None) -> str:
+    """Special tokens stay, as tool calls and reasoning are marked with them; only the framing goes.
+
+    Outer blanks go too, unless the answer is `continuing` a prompt: then the two together are the text.
+    """
     framing = {tokenizer.bos_token_id, tokenizer.pad_token_id}
-    ids = found.ids[:-1] if found.stopped else found.ids
-    return tokenizer.decode([token for token in ids.tolist() if token not in framing]).strip()
+    ids = [token for token in found.ids[: -1 if found.stopped else None].tolist() if token not in framing]
+    if continuing is None:
+        return tokenizer.decode(ids).strip()
+    # The whole prompt: its last token alone may be half a character, and garble the bytes after it.
+    lead = continuing.tolist()
+    before, text = (tokenizer.decode(x, clean_up_tokenization_spaces=False) for x in (lead, lead + ids))
+    return text[len(before) :]
 
 
 class _Row:

@@ -12,7 +12,7 @@ import torch
 from numpy.typing import NDArray
 
 from tunery.core.types import Example, Ids, Tokens
-from tunery.models.attention import Attention, Rule, attending
+from tunery.models.attention import Attention, Rule, Scoring, attending
 from tunery.models.batch import Batch, Indices, round_up, shared_length
 from tunery.models.blockwise import BlockwiseAttention
 from tunery.models.network import CausalNetwork
@@ -74,13 +74,7 @@ class TreeDecoder:
         inner = BlockwiseAttention(batch, self.network.device.dtype, rule)
 
         def attend(
-            layer: torch.nn.Module,
-            query: torch.Tensor,
-            key: torch.Tensor,
-            value: torch.Tensor,
-            scale: float,
-            softcap: float | None,
-            dropout: float,
+            query: torch.Tensor, key: torch.Tensor, value: torch.Tensor, scoring: Scoring
         ) -> torch.Tensor:
             if self._calls == len(self.shared):
                 self.shared.append([_empty(x, len(self.lengths), self.longest) for x in (key, value)])
@@ -88,7 +82,7 @@ class TreeDecoder:
             for kept, states in zip(self.shared[self._calls], (key, value), strict=True):
                 kept[part] = states[0].transpose(0, 1)[places].transpose(1, 2)
             self._calls += 1
-            return inner(layer, query, key, value, scale, softcap, dropout)
+            return inner(query, key, value, scoring)
 
         return attend
 
@@ -104,23 +98,20 @@ class TreeDecoder:
     def _attend_step(
         self,
         bias: torch.Tensor,
-        layer: torch.nn.Module,
         query: torch.Tensor,
         key: torch.Tensor,
         value: torch.Tensor,
-        scale: float,
-        softcap: float | None,
-        dropout: float,
+        scoring: Scoring,
     ) -> torch.Tensor:
         shared_keys, shared_values = self.shared[self._calls]
         own_keys, own_values = self._append(self.own[self._calls], key, value)
         self._calls += 1
         # Heads that share keys become more rows of one matmul: [rows × key heads, group, dim].
         rows, heads = key.shape[:2]
-        query = (query * scale).reshape(rows * heads, -1, query.shape[-1])
+        query = (query * scoring.scale).reshape(rows * heads, -1, query.shape[-1])
         own_scores = torch.bmm(query, own_keys.flatten(0, 1).mT)
         scores = torch.cat([self._times_prompt(query, shared_keys.mT), own_scores], -1)
-        if softcap:
+        if softcap := scoring.softcap:
             scores.div_(softcap).tanh_().mul_(softcap)
         scores.view(rows, -1, scores.shape[-1]).add_(bias)
         on_prompt, on_own = scores.softmax(-1).split([self.longest, own_keys.shape[2]], -1)

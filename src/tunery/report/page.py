@@ -13,6 +13,7 @@ from markupsafe import Markup
 from tunery.checkpoints.staging import write_text
 from tunery.core.console import printable
 from tunery.core.errors import SettingError
+from tunery.core.secrets import without_secrets
 from tunery.report import charts, confusion
 from tunery.report.folders import THROUGHPUT, RunRecord, Series, read_run
 
@@ -37,7 +38,7 @@ def write_report(runs: Sequence[Path], to: Path) -> Path:
         training=_charts({key: _FIRST.get(key, key) for key in keys}, [run.train for run in records]),
         evaluation=_charts({key: key for key in metrics}, [run.eval for run in records]),
         metrics=metrics,
-        settings=_side_by_side([run.recipe for run in records]),
+        settings=_side_by_side([without_secrets(run.recipe) for run in records]),
         environment=_side_by_side([run.environment for run in records]),
     )
     write_text(to, page)

@@ -21,6 +21,7 @@ from tunery.devices.team import Team
 from tunery.evaluation.best import resolve_name
 from tunery.evaluation.evaluator import Evaluator
 from tunery.loop.teamwork import ShardedExecutor
+from tunery.metrics import check_metrics
 from tunery.models.loading import locate
 from tunery.run import writing
 from tunery.run.assembly import assemble
@@ -115,6 +116,7 @@ def resume_with(run: Run, recipe: Recipe, team: Team) -> Run:
 def _everywhere(work: Callable[[Recipe, Team], Run], recipe: Recipe) -> Run:
     # Refuse what would otherwise fail after the processes have started, or the weights have loaded.
     check_trackers(recipe)
+    check_metrics(recipe.eval.metrics)
     if recipe.quantize or recipe.optimizer == "adamw8bit":
         require("bitsandbytes", "bitsandbytes")
     _callbacks(recipe, Team())

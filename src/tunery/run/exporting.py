@@ -6,6 +6,7 @@ from typing import Any
 
 from tunery.core.console import notice, warn
 from tunery.core.errors import SettingError, StorageError
+from tunery.core.secrets import without_secrets
 from tunery.devices import host
 from tunery.exports import destination, hub
 from tunery.exports.card import Card, loader_name
@@ -16,7 +17,6 @@ from tunery.run.job import Job, reopen_job
 from tunery.run.resolving import find_model
 from tunery.settings.loading import as_plain, make_recipe
 from tunery.settings.recipe import Recipe
-from tunery.trackers.secrets import without_secrets
 
 _RUN_FOLDERS = ("checkpoints", "model", "base", "tokenizer", "examples")
 _PROBED_EXAMPLES = 3

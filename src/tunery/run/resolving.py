@@ -40,6 +40,11 @@ def new_method(recipe: Recipe, opened: Sequence[Opened]) -> tuple[Method, ModelR
         recipe = recipe.model_copy(update={"model": base.name, "revision": base.revision})
     elif not isinstance(getattr(recipe.model, "config", None), PreTrainedConfig):
         raise SettingError(f"model: {recipe.model!r:.60} is not a hub id, a folder or a transformers model.")
+    elif hasattr(recipe.model, "peft_config"):
+        raise SettingError(
+            "model: this live model has an adapter. Give the model without it and the `lora` setting, "
+            "or to go on from a trained adapter, its folder or model.merge_and_unload()."
+        )
     config = load_config(base) if base else copy.deepcopy(recipe.model.config)
     tokenizer = prepare_tokenizer(_find_tokenizer(recipe, base), recipe)
     if recipe.method is None:

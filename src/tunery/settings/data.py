@@ -44,7 +44,7 @@ class Source(Reading):
     weight: PositiveFloat | None = None
     """Its share of the examples, relative to the other sources' weights. Default: each row once an epoch."""
     split: str | None = None
-    """A hub data set's split. Default: train; for evaluation, validation or test."""
+    """The split of a hub data set or a folder. Default: train; for evaluation, validation or test."""
     revision: str | None = None
     """A hub data set's branch, tag or commit."""
     limit: PositiveInt | None = None

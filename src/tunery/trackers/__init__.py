@@ -8,10 +8,10 @@ from typing import Any
 from tunery.core.console import warn
 from tunery.core.imports import require
 from tunery.core.observer import Observer
+from tunery.core.secrets import without_secrets
 from tunery.settings.recipe import Recipe
 from tunery.trackers.base import Job, Tracker
 from tunery.trackers.relay import Relay
-from tunery.trackers.secrets import without_secrets
 
 # What the SDKs would report to their makers. They read these on import; a user's own value wins.
 _NO_TELEMETRY = {

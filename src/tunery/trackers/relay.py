@@ -19,10 +19,10 @@ from typing import Any
 from tunery.checkpoints.saving import copy_model
 from tunery.core.console import notice, warn
 from tunery.core.observer import Observer, Saved
+from tunery.core.secrets import without_secrets
 from tunery.core.types import Event
 from tunery.trackers.base import Job, Table, Tracker, model_name
 from tunery.trackers.ledger import Ledger, past_events
-from tunery.trackers.secrets import without_secrets
 
 RETRY_SECONDS = 30.0
 """How long a tracker is left alone after it fails."""

@@ -39,10 +39,11 @@ def whole(master: Any) -> torch.Tensor:
 class Reference:
     """The model that the run started from. Under LoRA, that is the policy with its adapter switched off."""
 
-    def __init__(self, policy: Network, base: ModelRef, tokenizer: Any, lora: bool) -> None:
-        """Without `lora`, any adapter came with the model, and is part of what the run started from."""
+    def __init__(self, policy: Network, base: ModelRef, tokenizer: Any) -> None:
         self._adapters = [module for module in policy.modules() if hasattr(module, "_disable_adapters")]
-        self._network: Any = None if lora else load_frozen(base, type(policy), policy.device, tokenizer)
+        self._network: Any = None
+        if not self._adapters:
+            self._network = load_frozen(base, type(policy), policy.device, tokenizer)
 
     @torch.no_grad()
     def logprobs(self, policy: Any, batch: Batch, temperature: float = 1.0) -> torch.Tensor:

@@ -24,7 +24,7 @@ from tunery.methods.rl.policy import Policy
 from tunery.methods.rl.rewards import Rewards
 from tunery.methods.rl.rollouts import RolloutFeed, Schedule, completed, noted
 from tunery.models.batch import Batch
-from tunery.models.sampler import Guide, Sample, sample, stop_tokens
+from tunery.models.sampler import Guide, Sample, answer_text, sample, stop_tokens
 from tunery.settings.recipe import Recipe
 
 
@@ -97,15 +97,7 @@ class PolicyGradient(Policy):
         return completions
 
     def answer_text(self, prompt: Ids, found: Sample) -> str:
-        """Unlike an answer that is shown, a completion keeps its blanks: the prompt plus it is the text."""
-        framing = {self.tokenizer.bos_token_id, self.tokenizer.pad_token_id}
-        ids = [token for token in found.ids[: -1 if found.stopped else None].tolist() if token not in framing]
-        # The whole prompt: its last token alone may be half a character, and garble the bytes after it.
-        lead = [] if self.config.is_encoder_decoder else prompt.tolist()
-        before, text = (
-            self.tokenizer.decode(x, clean_up_tokenization_spaces=False) for x in (lead, lead + ids)
-        )
-        return text[len(before) :]
+        return answer_text(self.tokenizer, found, prompt[:0] if self.config.is_encoder_decoder else prompt)
 
     def learn_from(
         self, executor: Executor, completions: list[Example], rewards: Numbers

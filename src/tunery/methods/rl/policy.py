@@ -58,4 +58,4 @@ class Policy(Sft):
 
     def equip(self, network: Any) -> None:
         assert self.base
-        self.reference = Reference(network, self.base, self.tokenizer, bool(self.recipe.lora))
+        self.reference = Reference(network, self.base, self.tokenizer)

@@ -1,4 +1,4 @@
-"""Keeps credentials out of what is sent to trackers and printed about them."""
+"""Keeps credentials out of what is meant to be shared: trackers, model cards and reports."""
 
 import re
 from typing import Any

@@ -1,0 +1,40 @@
+"""A run folder of any released format opens whole. The runs in the numbered folders are never edited."""
+
+import json
+import shutil
+from pathlib import Path
+
+import pytest
+from harness import losses
+from transformers import AutoTokenizer
+
+import tunery
+from tunery.cli.main import main
+from tunery.run.folder import FORMAT
+
+HERE = Path(__file__).parent
+RUNS = sorted(path.parent for path in HERE.glob("*/*/run.json"))
+
+
+def test_every_format_up_to_todays_has_runs():
+    assert {run.parent.name for run in RUNS} == {str(number + 1) for number in range(FORMAT)}
+
+
+@pytest.mark.parametrize("kept", RUNS, ids=lambda path: f"{path.parent.name}-{path.name}")
+def test_an_old_run_evaluates_exports_and_goes_on_as_it_would_have(kept, tmp_path):
+    expected = json.loads((kept.parent / "expected.json").read_text())[kept.name]
+    run = tunery.Run(shutil.copytree(kept, tmp_path / "run"))
+    (found,) = tunery.evaluate(run)
+    assert found["metrics"]["holdout/loss"] == pytest.approx(expected["metrics"]["holdout/loss"], rel=1e-4)
+    assert found["metrics"].keys() >= expected["metrics"].keys()
+    assert AutoTokenizer.from_pretrained(tunery.export(run, to=tmp_path / "export")).pad_token
+    assert main(["report", str(run.path)]) == 0
+    assert len(losses(run)) == 2
+    assert losses(tunery.resume(run)) == pytest.approx(expected["losses"], rel=1e-3, abs=1e-5)
+
+
+@pytest.mark.parametrize("command", ["resume", "eval", "report", "chat", "export --to model"])
+def test_every_command_refuses_a_newer_format(command, tmp_path, capsys):
+    (tmp_path / "run.json").write_text(json.dumps({"format": FORMAT + 1}))
+    assert main([*command.split(), str(tmp_path)]) == 2
+    assert f"has format {FORMAT + 1}, and this tunery reads up to {FORMAT}" in capsys.readouterr().err
