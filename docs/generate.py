@@ -82,7 +82,9 @@ def peer_flags():
 
     def way_out(rule):
         allowed = [value for value in rule.harmless if value is not None and value is not False]
-        return rule.way_out + (f" {code(allowed)} is accepted." if allowed else "")
+        if " " in allowed:
+            return f"{rule.way_out} Accepted: a blank or a line break."
+        return rule.way_out + (f" Accepted: {code(allowed)}." if allowed else "")
 
     return "\n\n".join(
         [

@@ -19,6 +19,6 @@ rollout: {group: 8}
 kl: 0.2
 
 # Evaluation reports holdout/reward, and holdout/perplexity on the held-out sentences, whole and as written.
-eval: {holdout: 0.1, every: 12}
+eval: {holdout: 0.1, every: 24}
 train_on: all
 append_eos: false

@@ -47,8 +47,14 @@ def recipe_keys():
     for key, field in (*fields(), *fields(Source, "data."), *fields(Reward, "rewards.")):
         plain = isinstance(field.default, str | int | float | tuple)
         yield f"key {key}" + f" = {field.default}" * plain
-    for key, node in json_schema()["properties"].items():
-        yield from (f"key {key}: {value}" for value in dict.fromkeys(named_values(node)))
+    schema = json_schema()
+    for prefix, section in {
+        "": schema,
+        "save.": schema["$defs"]["Save"],
+        "eval.": schema["$defs"]["Eval"],
+    }.items():
+        for key, node in section["properties"].items():
+            yield from (f"key {prefix}{key}: {value}" for value in dict.fromkeys(named_values(node)))
 
 
 def surface():

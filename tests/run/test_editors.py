@@ -51,7 +51,7 @@ def test_bash_completes_commands_flags_choices_and_files(typed, offered, capsys,
 @pytest.mark.parametrize(
     "text",
     [
-        "data: a.csv",
+        "data: a.csv\nlora.rank: 4",
         "data: [a.csv, {path: b.csv, weight: 2, header: [x, y]}]",
         "lora: true\nlabels: [0, 1]\nmemory: 6GB\ntrackers: wandb",
         "eval: {data: a.csv, metrics: bleu}",

@@ -89,6 +89,9 @@ def test_trls_defaults_fill_what_is_unsaid(trl):
         ("--no_completion_only_loss", "train_on", "all"),
         ("--report_to wandb comet_ml", "trackers", ["wandb"]),
         ("--report_to none --label_smoothing_factor 0.0 --use_dora false", "trackers", []),
+        ("--warmup_r 0.2 --lr_scheduler_kwargs {}", "warmup", 0.2),
+        ("--num_processes 4", "batch_size", 32),
+        ("--do_train", "lr", 2e-5),  # the rows are TRL's kind
         ("--fsdp full_shard", "shard", True),
         ("--lora_r 4", "lora", None),
         ("--save_steps 0.5 --num_train_epochs 2 --save_total_limit 1", "save", {"every": 5, "keep": 1}),
@@ -138,6 +141,42 @@ def test_language_modelling_scripts_hold_out_text_where_there_is_no_validation_s
     assert (split["eval"]["holdout"], list(split["eval"]["data"])) == (0, ["validation"])
 
 
+@pytest.mark.parametrize(
+    ("family", "flags", "row", "method", "columns"),
+    [
+        ("gpt2", "--do_train", "text category", "text", {"text": "text"}),
+        ("gpt2", "--do_train", "text label", "text", {"text": "text"}),
+        ("gpt2", "--do_train", "content path", "text", None),
+        ("gpt2", "--do_train --max_seq_length 9", "text label", "classify", None),
+        ("bert", "--do_train", "text source", "mlm", {"text": "text"}),
+        ("bert", "--do_train", "a b label", "classify", {"text": "a", "text_pair": "b", "label": "label"}),
+        (
+            "t5",
+            "--do_train",
+            "id article highlights",
+            "sft",
+            {"prompt": "article", "completion": "highlights"},
+        ),
+        ("llama", "", "instruction output text", "sft", {"text": "text"}),
+    ],
+)
+def test_a_table_is_read_as_their_script_reads_it(family, flags, row, method, columns, tiny, tmp_path):
+    data = write_jsonl(tmp_path / "a.jsonl", [dict.fromkeys(row.split(), "red")])
+    recipe = translated(f"--model_name_or_path {tiny(family)} --dataset_name {data} {flags}")
+    assert picked(recipe, "method columns") == [method, columns]
+
+
+def test_a_training_file_is_never_its_own_test_split(trl, capsys):
+    assert translated(f"{trl} --eval_strategy epoch")["eval"]["data"] == {}
+    assert "nothing to evaluate on" in capsys.readouterr().err
+
+
+def test_line_by_line_keeps_the_lines_in_a_batch(tiny, tmp_path):
+    (tmp_path / "a.txt").write_text("red cat\n" * 400)  # four tokens with their frame, so eight in an example
+    line = f"--model_name_or_path {tiny('bert')} --train_file {tmp_path / 'a.txt'} --line_by_line"
+    assert translated(f"{line} --max_seq_length 32 --per_device_train_batch_size 32")["batch_size"] == 4
+
+
 def test_a_summarization_command_names_its_columns_and_prefix(tiny, tmp_path):
     data = write_jsonl(tmp_path / "a.json", [{"article": "red cat", "gist": "cat"}])
     line = f"--model_name_or_path {tiny('t5')} --do_train --train_file {data} --text_column article"
@@ -158,9 +197,10 @@ def test_a_glue_task_comes_from_the_hub_with_its_validation_sets(tiny, tmp_path,
 
 
 def test_the_printed_recipe_is_the_same_job_and_holds_no_token(glue, capsys):
-    recipe = translated(f"{glue} --hub_token hf_secret --gradient_checkpointing --tf32 True")
-    notices, _, printed = capsys.readouterr().err.partition("# The same job")
+    recipe = translated(f"{glue} --seed 1 --hub_token hf_secret --gradient_checkpointing --tf32 True")
+    notices, _, printed = capsys.readouterr().err.partition("# The command as")
     assert as_plain(make_recipe(yaml.safe_load("#" + printed))) == recipe
+    assert "\nseed: 1\n" in printed
     assert "Ignoring --gradient_checkpointing, --tf32" in notices and "hf_secret" not in notices + printed
 
 
@@ -182,8 +222,9 @@ def test_their_files_of_flags_are_read(tiny, tmp_path):
         ("--lr_scheduler_type polynomial", "--lr_scheduler_type polynomial is not supported"),
         ("--optim adafactor", "--optim adafactor is not supported"),
         ("--task_name ner", "--task_name ner is not supported"),
+        ("--remove_columns leak", "--text_column_names"),
         ("--doc_stride 128", "--doc_stride is unknown"),
-        ("--learning_rat 1", "Did you mean --learning_rate?"),
+        ("--lerning_rate 1", "Did you mean --learning_rate?"),
         ("--per_device_train_batch_size 0", "should be a whole number above 0"),
         ("--max_steps many", "--max_steps: 'many' should be a number"),
         ("--bf16 perhaps", "--bf16: 'perhaps' should be true or false"),

@@ -101,9 +101,9 @@ def test_the_trainers_glue_command_uploads_models_that_have_their_tokenizer(
     run = tunery.Run("runs/mrpc")
     assert (list(run.checkpoints), run.recipe["eval"]["best"]) == ([2, 4], "validation/loss")
     models = [artifact for artifact in records(tmp_path, "artifact") if artifact.type == "model"]
-    assert [artifact.aliases[0] for artifact in models] == ["epoch_1.0", "epoch_2.0", "final_model"]
-    for number, artifact in enumerate(models):
-        classify = pipeline("text-classification", str(unpack(artifact, tmp_path / f"model-{number}")))
+    for alias, artifact in zip(["epoch_1.0", "epoch_2.0", "final_model"], models, strict=True):
+        assert alias in artifact.aliases
+        classify = pipeline("text-classification", str(unpack(artifact, tmp_path / alias)))
         assert classify.tokenizer.tokenize("red cat") == ["red", "Ġcat"]
         assert classify({"text": "red", "text_pair": "cat"})["label"] in ("0", "1")
 

@@ -20,7 +20,7 @@ class Run:
     def __init__(self, path: "str | os.PathLike[str]") -> None:
         self.path = Path(path).expanduser().absolute()
         try:
-            version = read_json(self.path / "run.json")["format"]
+            version = int(read_json(self.path / "run.json")["format"])
         except (OSError, ValueError, KeyError, TypeError) as error:
             raise StorageError(
                 f"{os.fspath(path)} is not a run folder: it has no readable run.json."

@@ -13,6 +13,7 @@ def json_schema() -> Schema:
     """pydantic describes a recipe once it is read, so the short forms in which one is written are added."""
     schema = _with_lone_items(Recipe.model_json_schema())
     del schema["required"]  # flags may give them
+    schema["patternProperties"] = {r"^\w+\.": {}}  # dotted keys, such as lora.rank
     sections = schema["$defs"]
     for name, short in _SHORT_FORMS.items():
         sections[name] = {"anyOf": [sections[name], short]}

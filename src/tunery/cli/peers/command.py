@@ -36,17 +36,19 @@ def is_theirs(values: Mapping[str, Any]) -> bool:
 
 
 class Command:
-    def __init__(self, values: Mapping[str, Any]) -> None:
+    def __init__(self, values: Mapping[str, Any], script: Script | None = None) -> None:
+        self.values = values
         self.given: dict[str, Any] = {}
         self.ours: dict[str, Any] = {}
         """Recipe keys among their flags, which win."""
         self.notices: list[str] = []
         problems = []
         for name, value in values.items():
+            name = _spelt_out(str(name))
             if name not in FLAGS and name.removeprefix("no_") in FLAGS:
                 name, value = name.removeprefix("no_"), False
             if name in FLAGS:
-                self.given[name] = None if value in ("None", "") else value
+                self.given[name] = None if value in ("None", "", {}) else value
             elif name.partition(".")[0] in Recipe.model_fields:
                 self.ours[name] = value
             else:
@@ -56,7 +58,9 @@ class Command:
                 problems.append(
                     f"--{name} is unknown, so it may change the result.{nearest or ' Leave it out.'}"
                 )
-        self.script = self._script()
+        self.script = script or self._script()
+        self.guessed = all(FLAGS[name][0] == "any" for name in self.given)
+        """Whether no flag tells whose command it is."""
         self._values = DEFAULTS[self.script] | self.given
         problems += filter(None, map(self._refusal, self.given))
         if problems:
@@ -110,12 +114,10 @@ class Command:
         owners = {FLAGS[name][0] for name in self.given}
         if any(self.given.keys() & flags for flags in SCRIPT_METHODS.values()):
             return "examples"
+        if "trl" in owners:
+            return "trl"
         # The example scripts do not train without --do_train, and TRL's needs none.
-        return (
-            "examples"
-            if "trl" not in owners and ("examples" in owners or "do_train" in self.given)
-            else "trl"
-        )
+        return "examples" if "examples" in owners or "do_train" in self.given else "trl"
 
     def _refusal(self, name: str) -> str | None:
         rule = FLAGS[name][1]
@@ -134,3 +136,9 @@ def _truth(name: str, value: Any) -> bool:
     if word not in ("true", "yes", "y", "t", "1", "false", "no", "n", "f", "0", "none"):
         raise SettingError(f"--{name}: {value!r:.80} should be true or false.")
     return word in ("true", "yes", "y", "t", "1")
+
+
+def _spelt_out(name: str) -> str:
+    """Their parsers take any start of a flag that only one has."""
+    longer = [flag for flag in FLAGS if flag.startswith(name)]
+    return longer[0] if len(longer) == 1 and name not in Recipe.model_fields else name

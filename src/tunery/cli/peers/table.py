@@ -55,7 +55,7 @@ _TABLE: dict[Script, dict[str, Rule]] = {
         "model_revision": Key("revision"),
         "trust_remote_code": Key("trust_remote_code"),
         "output_dir": Key("out"),
-        "dataset_name": Combined("data"),
+        "dataset_name dataset_config": Combined("data"),
         "per_device_train_batch_size gradient_accumulation_steps": Combined("batch_size"),
         "num_train_epochs max_steps": Combined("epochs, steps"),
         "learning_rate": Key("lr"),
@@ -72,6 +72,7 @@ _TABLE: dict[Script, dict[str, Rule]] = {
         "bf16 fp16 dtype torch_dtype": Combined("precision"),
         "use_cpu no_cuda": Key("device", {True: "cpu", False: "auto"}),
         "torch_compile": Key("compile"),
+        "num_processes nproc_per_node": Key("devices"),
         "fsdp": Combined("shard"),
         "do_train": Combined("method"),
         "do_eval eval_strategy evaluation_strategy eval_steps logging_steps": Combined("eval.every"),
@@ -132,7 +133,7 @@ _TABLE: dict[Script, dict[str, Rule]] = {
         "block_size max_source_length": Key("max_length"),
         "line_by_line": Key("documents", {True: "line", False: "file"}),
         "mlm_probability": Key("mask_rate"),
-        "text_column_names": Combined("columns.text"),
+        "text_column_names remove_columns": Combined("columns.text"),
         "label_column_name": Key("columns.label"),
         "do_regression": Key("task", {True: "regression", False: "single_label"}),
         "text_column": Key("columns.prompt"),
@@ -149,7 +150,7 @@ _TABLE: dict[Script, dict[str, Rule]] = {
         ),
         "ignore_mismatched_sizes": Ignored("a head of another size is always replaced"),
         "shuffle_train_dataset shuffle_seed": Ignored("`seed` decides all that is random"),
-        "metric_name remove_columns remove_splits text_column_delimiter lang": Ignored(
+        "metric_name remove_splits lang": Ignored(
             "columns and metrics are detected, or named with `columns` and `eval.metrics`"
         ),
         "model_type config_name config_overrides": Refused(
@@ -158,12 +159,12 @@ _TABLE: dict[Script, dict[str, Rule]] = {
         "source_lang target_lang forced_bos_token": Refused(
             "Give --format, a function from a row to its prompt and completion."
         ),
+        "text_column_delimiter": Refused("Columns are joined by a blank line.", (" ", "\n", "\\n")),
         "num_beams generation_num_beams": Refused("Evaluation is greedy: leave it out.", (None, 1)),
         "keep_linebreaks ignore_pad_token_for_loss": Refused(harmless=(True,)),
         "sortish_sampler generation_config resize_position_embeddings": Refused(),
     },
     "trl": {
-        "dataset_config": Combined("data"),
         "dataset_train_split dataset_test_split": Combined("data.split, eval.data.split"),
         "dataset_text_field": Combined("columns.text"),
         "max_length": Key("max_length"),

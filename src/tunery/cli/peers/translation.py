@@ -1,6 +1,7 @@
 """From their flags to recipe keys, as far as the command alone decides them."""
 
 from importlib.util import find_spec
+from pathlib import Path
 from typing import Any, get_args
 
 from tunery.cli.peers.command import Command
@@ -53,28 +54,32 @@ def _data(command: Command) -> Keys:
         config = task or command["dataset_config_name"] or command["dataset_config"]
         hub = {"path": GLUE if task else command["dataset_name"], "config": config}
         train = hub | {"split": command["dataset_train_split"] or command["train_split_name"]}
-        splits = [command["dataset_test_split"] or command["validation_split_name"] or "validation"]
+        splits = [command["dataset_test_split"] or command["validation_split_name"]]
         splits = ["validation_matched", "validation_mismatched"] if task == "mnli" else splits
-        sets = {split: hub | {"split": split} for split in splits if hub["path"] and evaluates(command)}
+        # One file has no splits, and would be evaluated on the rows that it trains on.
+        if hub["path"] and evaluates(command) and not Path(str(hub["path"])).is_file():
+            sets = {split or "validation": hub | {"split": split} for split in splits}
     if command["validation_file"]:
         sets = {"validation": {"path": command["validation_file"]}}
     if train["path"]:
-        keys["data"] = _source(train, command["max_train_samples"])
+        keys["data"] = _source(train, command.number("max_train_samples"))
     elif "data" not in command.ours:
         raise SettingError("There is no data to train on. Give --train_file, --dataset_name or --task_name.")
     if sets:
         keys["eval.data"] = {
-            name: _source(found, command["max_eval_samples"]) for name, found in sets.items()
+            name: _source(found, command.number("max_eval_samples")) for name, found in sets.items()
         }
     if names := command["text_column_names"]:
         keys["columns.text"] = [name.strip() for name in str(names).split(",")]
-    if command["dataset_text_field"] not in (None, "text"):
-        keys["columns.text"] = command["dataset_text_field"]
+    elif command["remove_columns"]:
+        raise SettingError(
+            "--remove_columns: name the columns to train on instead, with --text_column_names."
+        )
     return keys
 
 
 def _source(settings: Keys, limit: Any) -> Keys:
-    return {key: value for key, value in (settings | {"limit": limit}).items() if value is not None}
+    return {key: value for key, value in (settings | {"limit": limit or None}).items() if value is not None}
 
 
 def _optimizer(command: Command) -> Keys:
@@ -86,7 +91,7 @@ def _optimizer(command: Command) -> Keys:
         keys["steps"] = command.count("max_steps")
     else:
         keys["epochs"] = command.number("num_train_epochs")
-    warmup = command.number("warmup_steps") or command.number("warmup_ratio")
+    warmup = command.number("warmup_steps") or min(command.number("warmup_ratio"), 0.999999)
     if warmup and command["lr_scheduler_type"] == "constant":
         command.notices.append(
             "Their `constant` schedule has no warm-up. For one, give constant_with_warmup."
