@@ -1,3 +1,4 @@
+import gc
 import os
 from pathlib import Path
 
@@ -15,6 +16,13 @@ def shared():
     if not SHARED.is_dir():
         pytest.skip("needs the real data in ../shared/data")
     return SHARED
+
+
+@pytest.fixture(autouse=True, scope="module")
+def _quick_collections():
+    """A run collects garbage twice. Walking the imported libraries would take longer than a tiny run does."""
+    gc.collect()
+    gc.freeze()
 
 
 @pytest.fixture(autouse=True)

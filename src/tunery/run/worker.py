@@ -1,5 +1,6 @@
 """A process that `launch` starts. It lives no longer than the first process, whatever ends that."""
 
+import gc
 import os
 import pickle
 import shutil
@@ -24,6 +25,7 @@ def serve(folder: Path, kind: str, rank: int, size: int) -> None:
     team, stack = Team(), ExitStack()  # never closed, as leaving the group can wait for the others
     try:
         work = pickle.loads((folder / "work").read_bytes())
+        gc.freeze()  # the libraries are imported now, and need not be searched for garbage again
         (folder / f"ready-{rank}").touch()
         team = stack.enter_context(join_locally(Place(rank, size, rank), BRANDS[kind], folder / "meeting"))
         work(team)

@@ -6,6 +6,7 @@ import platform
 import re
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
+from functools import cache
 from importlib import metadata
 from itertools import count
 from pathlib import Path
@@ -91,8 +92,7 @@ def create(folder: Path, job: Job, executor: Executor) -> Run:
     _write_recipe(folder, job.recipe)
     record = {
         "format": FORMAT,
-        "versions": {"python": platform.python_version()}
-        | {name: metadata.version(name) for name in ("tunery", "torch", "transformers", "peft")},
+        "versions": _versions(),
         **_hardware(executor),
         "data": {kind: {name: a["digest"] for name, a in found.items()} for kind, found in accounts.items()},
     }
@@ -104,6 +104,12 @@ def note_resume(run: Run, recipe: Recipe, executor: Executor) -> None:
     _write_recipe(run.path, recipe)
     record = read_json(run.path / "run.json") | _hardware(executor)
     write_text(run.path / "run.json", json.dumps(record, indent=1))
+
+
+@cache
+def _versions() -> dict[str, str]:
+    packages = ("tunery", "torch", "transformers", "peft")
+    return {"python": platform.python_version()} | {name: metadata.version(name) for name in packages}
 
 
 def _hardware(executor: Executor) -> dict[str, Any]:
