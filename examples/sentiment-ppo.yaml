@@ -11,14 +11,14 @@ rewards:
   - {path: distilbert/distilbert-base-uncased-finetuned-sst-2-english, label: POSITIVE}
 max_new_tokens: 12
 lora: {rank: 8}
-steps: 64
+steps: 48
 batch_size: 32
 lr: 1e-3
 schedule: linear
 rollout: {size: 64, passes: 1}
-kl: 0.06
+kl: 0.08
 
 # Evaluation reports holdout/reward, and holdout/perplexity on the held-out sentences, whole and as written.
-eval: {holdout: 0.1, every: 32}
+eval: {holdout: 0.1, every: 24}
 train_on: all
 append_eos: false
