@@ -87,6 +87,8 @@ def new_job(recipe: Recipe) -> Job:
     opened_eval = {name: open_source(source, evaluation=True) for name, source in recipe.eval_sources.items()}
     method, base = new_method(recipe, opened)
     recipe = method.recipe
+    if not (base or recipe.lora or any(parameter.requires_grad for parameter in recipe.model.parameters())):
+        raise SettingError("model: all of this live model's weights are frozen. Call model.requires_grad_().")
     stores: dict[str, dict[str, Store]] = {"train": {}, "eval": {}}
     for source, rows in zip(recipe.sources, opened, strict=True):
         name = rows.name if rows.name not in stores["train"] else f"{rows.name}-{len(stores['train']) + 1}"
