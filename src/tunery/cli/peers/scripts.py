@@ -25,8 +25,8 @@ def has_answers(row: dict[str, Any]) -> bool:
     return bool(row.keys() & {"messages", "conversations"}) or {"prompt", "completion"} <= row.keys()
 
 
-def as_trl(command: Command, draft: Recipe, config: PreTrainedConfig, opened: Opened) -> Keys:
-    row, field = first_row(opened), command["dataset_text_field"] or "text"
+def as_trl(command: Command, row: dict[str, Any]) -> Keys:
+    field = command["dataset_text_field"] or "text"
     keys: Keys = {"train_on": "all"}
     completions = command["completion_only_loss"] is None or command.on("completion_only_loss")
     if command.on("assistant_only_loss") or (completions and {"prompt", "completion"} <= row.keys()):
@@ -44,9 +44,10 @@ def as_trl(command: Command, draft: Recipe, config: PreTrainedConfig, opened: Op
     return keys
 
 
-def as_example(command: Command, draft: Recipe, config: PreTrainedConfig, opened: Opened) -> Keys:
-    row = first_row(opened)
-    method = draft.method or _method(command, draft, config, opened)
+def as_example(
+    command: Command, draft: Recipe, config: PreTrainedConfig, opened: Opened, row: dict[str, Any]
+) -> Keys:
+    method = draft.method or _method(command, draft, config, opened, row)
     keys: Keys = {"method": method}
     texts = [name for name, value in row.items() if isinstance(value, str) and name not in ("label", "id")]
     if method == "classify":
@@ -60,7 +61,7 @@ def as_example(command: Command, draft: Recipe, config: PreTrainedConfig, opened
             keys["columns"] = {"prompt": texts[0], "completion": texts[1]}  # --text_column and the like win
             keys["columns"] |= draft.columns or {}
     else:
-        keys |= _language_modelling(command, draft, opened)
+        keys |= _language_modelling(command, draft, opened, row)
     return keys
 
 
@@ -68,11 +69,12 @@ def _roles(row: dict[str, Any]) -> set[str]:
     return set(Columns(ROLES, None).match(list(row)))
 
 
-def _method(command: Command, draft: Recipe, config: PreTrainedConfig, opened: Opened) -> str:
+def _method(
+    command: Command, draft: Recipe, config: PreTrainedConfig, opened: Opened, row: dict[str, Any]
+) -> str:
     """Which script a command was for, when none of its flags tells."""
     if config.is_encoder_decoder:
         return "sft"
-    row = first_row(opened)
     # run_clm has no --max_seq_length, and reads labelled sets such as IMDB as plain text.
     if has_head(config) or ("label" in row and (is_encoder(config) or command["max_seq_length"])):
         return "classify"
@@ -81,11 +83,11 @@ def _method(command: Command, draft: Recipe, config: PreTrainedConfig, opened: O
     return choose_method(draft, [opened], config)[0]
 
 
-def _language_modelling(command: Command, draft: Recipe, opened: Opened) -> Keys:
+def _language_modelling(command: Command, draft: Recipe, opened: Opened, row: dict[str, Any]) -> Keys:
     keys: Keys = {}
     if not opened.running_text:
         command.notices.append("Each row is a document here, and does not see the row before it.")
-        if "text" in first_row(opened):
+        if "text" in row:
             keys["columns.text"] = "text"
     if command["max_train_samples"] or command["max_eval_samples"]:
         command.notices.append(

@@ -31,14 +31,13 @@ def settle(command: Command, keys: Keys) -> Keys:
         draft = drafted(command, keys)
         config = load_config(find_model(draft.model, draft.revision, draft.trust_remote_code))
         opened = open_source(draft.sources[0])
-        if (
-            command.guessed
-            and not config.is_encoder_decoder
-            and scripts.has_answers(scripts.first_row(opened))
-        ):
+        row = scripts.first_row(opened)
+        if command.guessed and not config.is_encoder_decoder and scripts.has_answers(row):
             keys = translate(command := Command(command.values, "trl"))
-        script = scripts.as_trl if command.script == "trl" else scripts.as_example
-        keys = keys | script(command, drafted(command, keys), config, opened)
+        if command.script == "trl":
+            keys = keys | scripts.as_trl(command, row)
+        else:
+            keys = keys | scripts.as_example(command, draft, config, opened, row)
         if "lora" in keys and "targets" not in keys["lora"]:
             keys["lora"] |= {"targets": _usual_targets(config)}
         if "batch_size" not in command.ours:

@@ -103,12 +103,10 @@ class RolloutFeed:
         if number % -(-self._rollouts // _TIMES_SHOWN) == 0:
             self.samples += [
                 {
-                    "prompt": method.tokenizer.decode(method.prompt(prompt)),
-                    "answer": completion.info["answer"],
+                    "prompt": method.tokenizer.decode(method.prompt(prompts[place])),
+                    "answer": completions[place].info["answer"],
                 }
-                for prompt, completion in list(zip(prompts, completions, strict=True))[::group][
-                    :_SAMPLES_SHOWN
-                ]
+                for place in range(0, len(prompts), group)[:_SAMPLES_SHOWN]
             ]
 
     def _draw(
