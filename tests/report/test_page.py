@@ -110,7 +110,7 @@ def test_every_number_gets_a_curve(tmp_path):
     ]
     page = report(make_run(tmp_path / "a", events))
     found = figures(page)
-    assert list(found) == ["Loss", "Learning rate", "Throughput (tokens/s)", "reward", "held/loss"]
+    assert list(found) == ["Reward", "Loss", "Learning rate", "Throughput (tokens/s)", "held/loss"]
     assert text(found["Throughput (tokens/s)"].find(".//circle")) == "step 1: 150"
     assert rows(page, "evaluation")[1] == ["held/loss", "3 → 1.5"]
 
@@ -132,7 +132,7 @@ def test_runs_share_charts_and_only_their_differences_are_listed(tmp_path):
     ]
     assert ["seed", "0"] in rows(page, "settings")
     assert [line.get("class") for line in figures(page)["Loss"].iter("g")] == ["run0", "run1"]
-    assert [line.get("class") for line in figures(page)["kl"].iter("g")] == ["run1"]
+    assert [line.get("class") for line in figures(page)["KL"].iter("g")] == ["run1"]
 
 
 def test_answers_are_paired_by_prompt(tmp_path):
@@ -204,7 +204,7 @@ def test_a_killed_and_resumed_run_is_drawn_as_far_as_it_got(tmp_path):
     found = figures(report(run))
     assert [text(dot) for dot in found["Loss"].iter("circle")] == ["step 1: 5", "step 2: 4", "step 6: 3"]
     assert text(found["Loss"].find("p")).endswith(": 3")
-    assert found["kl"].find(".//polyline") is None
+    assert found["KL"].find(".//polyline") is None
 
 
 def test_a_long_run_is_thinned_and_keeps_its_spike(tmp_path):

@@ -17,7 +17,13 @@ from tunery.core.secrets import without_secrets
 from tunery.report import charts, confusion
 from tunery.report.folders import THROUGHPUT, RunRecord, Series, read_run
 
-_FIRST = {"loss": "Loss", "lr": "Learning rate", THROUGHPUT: "Throughput (tokens/s)"}
+_FIRST = {
+    "reward": "Reward",  # in RL the loss says little
+    "kl": "KL",
+    "loss": "Loss",
+    "lr": "Learning rate",
+    THROUGHPUT: "Throughput (tokens/s)",
+}
 _NO_CURVE = ("epoch", "examples", "tokens", "seconds")
 
 
