@@ -1,5 +1,6 @@
 import tracemalloc
 from dataclasses import replace
+from types import SimpleNamespace
 
 import numpy as np
 import pytest
@@ -90,6 +91,29 @@ def test_a_methods_own_metrics_may_generate_keep_rows_and_add_details(tiny):
     assert event["seen"] == {"set": 3}
     assert run(rig, examples[:3])[0]["metrics"] == pytest.approx(event["metrics"])
     assert run(rig, hidden) == [{"event": "eval", "metrics": {}}]
+
+
+@pytest.mark.parametrize("key", ["metrics", "rewards"])
+def test_a_function_is_called_on_the_same_rows_whatever_the_hardware(tiny, key):
+    calls = []
+
+    def share(number):
+        calls.append(number)
+        return np.divide(number, sum(number))
+
+    rows = [{"prompt": f"Say {n % 130}", "completion": "red", "number": n} for n in range(131)]
+    settings = {"metrics": {"eval.metrics": [share]}, "rewards": {"method": "a2c", "rewards": [share]}}[key]
+    rig = Rig(model=str(tiny()), data=rows[:6], max_new_tokens=1, **{"eval.data": {"set": rows}, **settings})
+    name = "set/share" if key == "metrics" else "set/reward/share"
+    told = []
+    first = SimpleNamespace(size=3, lead=lambda work: told.append(work()) or told[-1])
+    second = SimpleNamespace(size=3, lead=lambda work: told.pop(0))
+    expected = [[0, 130, *range(1, 64)], [*range(64, 128)], [128, 129]]
+    for team, tokens in [(rig.executor.team, 1024), (rig.executor.team, 400), (first, 500), (second, 500)]:
+        rig.executor.team, rig.network.device.micro_batch_tokens = team, tokens
+        calls.clear()
+        assert run(rig)[0]["metrics"][name] == pytest.approx(3 / 131)
+        assert calls == ([] if team is second else expected)
 
 
 def test_memory_does_not_grow_with_the_set(tiny):

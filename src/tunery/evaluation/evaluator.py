@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import nullcontext
+from functools import partial
 from itertools import islice
 from typing import Any
 
@@ -11,6 +12,7 @@ from tunery.core.console import notice
 from tunery.core.errors import SettingError
 from tunery.core.metric import Metric
 from tunery.core.types import Event, Example, Ids
+from tunery.devices.team import Team
 from tunery.evaluation.answering import answer, inputs_of
 from tunery.evaluation.tally import Tally
 from tunery.loop.executor import Executor
@@ -18,6 +20,8 @@ from tunery.methods.base import Method
 from tunery.metrics import NEED_REFERENCES, find_metrics
 from tunery.settings.loading import LIVE
 
+_CALL = 64
+"""The inputs that a metric is given at a time. It is fixed, as a user's function may compare them."""
 _SAMPLES = 4
 _GLIMPSE = 64
 """The tokens of a sample answer that neither a metric nor the user asked for."""
@@ -75,11 +79,14 @@ class Evaluator:
                 samples = _Samples(_SAMPLES if recipe.eval.samples is None else recipe.eval.samples)
                 progress(done, total)
                 for inputs in self._chunks(executor, examples, generates):
-                    records = self._records(executor, examples, inputs, generates, samples)
-                    scores = _count(tallies, records, inputs, each=predicted is not None)
-                    if predicted:
-                        predicted(name, list(map(_prediction, records, scores)))
-                    progress(done := done + len(records), total)
+                    found = self._records(executor, examples, inputs, generates, samples)
+                    for start in range(0, len(inputs), _CALL):
+                        called = inputs[start : start + _CALL]
+                        records = [found[index] for indices in called for index in indices]
+                        scores = _count(tallies, records, called, executor.team, each=predicted is not None)
+                        if predicted:
+                            predicted(name, list(map(_prediction, records, scores)))
+                    progress(done := done + len(found), total)
                 for key, tally in tallies.items():
                     if (full := f"{name}/{key}") in self.names:
                         event["metrics"][full] = tally.value()
@@ -113,12 +120,12 @@ class Evaluator:
     def _chunks(
         self, executor: Executor, examples: Sequence[Example], generates: bool
     ) -> Iterator[list[list[int]]]:
-        """Enough inputs at a time to fill the devices. An input is the indices of its examples."""
+        """Enough inputs to fill the devices, in whole calls. An input is the indices of its examples."""
         inputs = (
             inputs_of(self.method, examples) if generates else ([index] for index in range(len(examples)))
         )
         size = executor.team.size * executor.network.device.micro_batch_tokens // 16
-        while chunk := list(islice(inputs, size)):
+        while chunk := list(islice(inputs, -(-size // _CALL) * _CALL)):
             yield chunk
 
     def _records(
@@ -128,7 +135,7 @@ class Evaluator:
         inputs: list[list[int]],
         generates: bool,
         samples: "_Samples",
-    ) -> Records:
+    ) -> dict[int, dict[str, Any]]:
         method, recipe = self.method, self.method.recipe
         chunk = {index: examples[index] for indices in inputs for index in indices}
         scores = executor.map(method.score, list(chunk.values()))
@@ -155,7 +162,7 @@ class Evaluator:
                 for row in rows:
                     row.setdefault("prompt", text)
                     row.update(answer=answers[first], references=references, repeat=row is not rows[0])
-        return list(records.values())
+        return records
 
 
 class _Samples:
@@ -177,9 +184,9 @@ def _is_labelled(example: Example) -> bool:
 
 
 def _count(
-    tallies: Mapping[str, Tally], records: Records, inputs: list[list[int]], each: bool
+    tallies: Mapping[str, Tally], records: Records, inputs: list[list[int]], team: Team, each: bool
 ) -> list[dict[str, float]]:
-    """Add a chunk to the tallies. With `each`, return every answer's own scores."""
+    """Add some inputs to the tallies. With `each`, return every answer's own scores."""
     owners = [indices[0] for indices in inputs for _ in indices]
     scores: list[dict[str, float]] = [{} for _ in records]
     for name, tally in tallies.items():
@@ -191,7 +198,9 @@ def _count(
         ]
         if not places:
             continue
-        rows = np.asarray(metric.statistics([records[place] for place in places]), np.float64)
+        measure = partial(metric.statistics, [records[place] for place in places])
+        # What judges an answer may be paid for or random, so it is asked once, however many processes wait.
+        rows = np.asarray(team.lead(measure) if metric.generates else measure(), np.float64)
         tally.add(rows, [owners[place] for place in places])
         if each and metric.generates and metric.additive:
             for place, row in zip(places, rows, strict=True):
