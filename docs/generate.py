@@ -1,7 +1,6 @@
 """Writes the tables of the manual that come from the code. A test checks that they are current."""
 
 import re
-import typing
 from pathlib import Path
 
 from pydantic import BaseModel
@@ -10,7 +9,7 @@ from pydantic_core import PydanticUndefined
 from tunery.cli.peers.table import FLAGS, Combined, Ignored, Key, Refused
 from tunery.settings.data import Reading, Source
 from tunery.settings.hardware import Hardware
-from tunery.settings.loading import as_plain, fields
+from tunery.settings.loading import as_plain, choices, fields
 from tunery.settings.recipe import Training
 from tunery.settings.rl import Reward, RewardSettings
 from tunery.settings.text import TextSettings
@@ -34,13 +33,6 @@ def table(*rows):
 
 def code(words):
     return ", ".join(f"`{str(word).lower() if isinstance(word, bool) else word}`" for word in words)
-
-
-def choices(kind):
-    inner = typing.get_args(kind)
-    return (
-        list(inner) if typing.get_origin(kind) is typing.Literal else [c for k in inner for c in choices(k)]
-    )
 
 
 def key_row(key, field):

@@ -35,6 +35,8 @@ def schema(capsys):
         ("train --lora.ra", "--lora.rank"),
         ("resume --precision b", "bf16"),
         ("train --data ch", "chats.jsonl"),
+        ("train --method gr", "grpo"),
+        ("train --lora --no-shu", "--no-shuffle"),
         ("export run --format g", "gguf"),
     ],
 )

@@ -7,7 +7,7 @@ from typing import Any
 
 import yaml
 
-from tunery.settings.loading import fields, parse_yaml
+from tunery.settings.loading import choices, fields, parse_yaml
 
 _PREFIX = "recipe:"
 _TEXT = re.compile(r"(typing\.)?(Optional\[)?(Annotated\[)?(<class ')?str\b")
@@ -20,7 +20,7 @@ def add_recipe_flags(parser: argparse.ArgumentParser, arguments: Sequence[str], 
     for key, field in fields():
         flag, kind = "--" + key.replace("_", "-"), str(field.annotation)
         default = field.default if isinstance(field.default, str | int | float) else None
-        text = (field.description or "") + ("" if default is None else f" Default: {default}.")
+        text = (field.description or "") + ("" if default is None else f" Default: {str(default).lower()}.")
         options: dict[str, Any] = {"dest": _PREFIX + key, "default": argparse.SUPPRESS}
         shown = text.replace("%", "%%") or argparse.SUPPRESS
         if field.annotation in (bool, bool | None) or key == "lora":
@@ -31,8 +31,9 @@ def add_recipe_flags(parser: argparse.ArgumentParser, arguments: Sequence[str], 
         else:
             listed = key == "eval.data" or re.search(r"^(list|tuple)|\| list|\[list", kind)
             many = {"nargs": "+", "action": "extend"} if listed else {}
-            choices = "|".join(re.findall(r"'([\w-]+)'", kind)) if kind.startswith("typing.Literal") else ""
-            group.add_argument(flag, metavar=choices or "VALUE", help=shown, **options, **many)  # type: ignore[arg-type]
+            words = choices(field.annotation)
+            metavar = "|".join(["N"] * ("int" in kind.partition("Literal")[0]) + words) if words else "VALUE"
+            group.add_argument(flag, metavar=metavar, help=shown, **options, **many)  # type: ignore[arg-type]
         known |= {flag, f"--no-{flag[2:]}"}
     for flag in dict.fromkeys(word.partition("=")[0] for word in arguments if re.match(r"--\w", word)):
         if flag not in known:

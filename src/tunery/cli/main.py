@@ -15,6 +15,7 @@ from tunery.core.errors import TuneryError
 
 Parser = argparse.ArgumentParser
 Command = Callable[[argparse.Namespace], Any]
+_DEVICES = "auto|cpu|cuda|mps|xpu|xla"
 _EVAL_KEYS = (
     "Recipe keys are flags too, such as --data FILE, --data.limit N, --columns.prompt NAME, "
     "--max-new-tokens N, --eval.answer-pattern, --device and --precision."
@@ -103,8 +104,10 @@ def _parser(arguments: Sequence[str], every_command: bool = False) -> Parser:
     flag("--system", metavar="TEXT", help="a system prompt (default: the run's)")
     flag("--temperature", type=float, default=0.0, metavar="T", help="default: 0, the likeliest answer")
     flag("--max-new-tokens", metavar="N", help="the longest answer (default: the run's, or 256)")
-    for key in ("seed", "device", "precision", "revision"):
-        flag(f"--{key}", help="as in a recipe")
+    flag("--seed", metavar="N", help="as in a recipe")
+    flag("--device", metavar=_DEVICES, help="as in a recipe")
+    flag("--precision", metavar="auto|fp32|bf16|fp16", help="as in a recipe")
+    flag("--revision", help="as in a recipe")
     flag("--trust-remote-code", action="store_true", default=None, help="as in a recipe")
 
     flag = add(export)
@@ -116,7 +119,7 @@ def _parser(arguments: Sequence[str], every_command: bool = False) -> Parser:
     flag("--push", metavar="REPO", help="also upload it to this repository on the Hub")
 
     flag = add(doctor)
-    flag("--device", default="auto", help="default: the one that training would choose")
+    flag("--device", default="auto", metavar=_DEVICES, help="default: the one that training would choose")
 
     flag = add(report)
     flag("runs", nargs="+", metavar="RUN", help="run folders")

@@ -116,6 +116,14 @@ def fields(section: type[BaseModel] = Recipe, prefix: str = "") -> Iterator[tupl
                     yield from fields(kind, f"{prefix}{name}.")
 
 
+def choices(kind: Any) -> list[str]:
+    """The words that a field of this type takes, if it names any."""
+    inner = typing.get_args(kind)
+    if typing.get_origin(kind) is typing.Literal:
+        return list(inner)
+    return [word for part in inner for word in choices(part)]
+
+
 def _known_keys() -> list[str]:
     return [key for key, _ in (*fields(), *fields(Source, "data."))]
 
