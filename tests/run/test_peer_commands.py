@@ -6,10 +6,12 @@ import json
 import pytest
 import yaml
 from tiny_models import chat_rows, labelled_rows, write_jsonl, write_prose
+from transformers import AutoTokenizer
 
 from tunery.cli import commands
 from tunery.cli.main import _parser, main
 from tunery.cli.peers.table import DEFAULTS, FLAGS
+from tunery.core.errors import SettingError
 from tunery.settings.loading import as_plain, make_recipe
 
 
@@ -94,6 +96,8 @@ def test_trls_defaults_fill_what_is_unsaid(trl):
         ("--do_train", "lr", 2e-5),  # the rows are TRL's kind
         ("--fsdp full_shard", "shard", True),
         ("--lora_r 4", "lora", None),
+        ("--streaming", "lr", 2e-5),
+        ("--max_length None", "max_length", 256),
         ("--save_steps 0.5 --num_train_epochs 2 --save_total_limit 1", "save", {"every": 5, "keep": 1}),
     ],
 )
@@ -141,6 +145,53 @@ def test_language_modelling_scripts_hold_out_text_where_there_is_no_validation_s
     assert (split["eval"]["holdout"], list(split["eval"]["data"])) == (0, ["validation"])
 
 
+def test_a_folders_validation_file_is_its_split(tiny, tmp_path):
+    write_prose(tmp_path / "train.txt", 9)
+    line = f"--model_name_or_path {tiny('gpt2')} --dataset_name {tmp_path} --do_train --do_eval"
+    line += " --load_best_model_at_end --metric_for_best_model accuracy"
+    assert picked(translated(line)["eval"], "holdout data best") == [0.05, {}, "token_accuracy"]
+    write_prose(tmp_path / "valid.txt", 3)
+    holdout, sets, best = picked(translated(line)["eval"], "holdout data best")
+    assert (holdout, list(sets), best) == (0, ["validation"], "validation/token_accuracy")
+
+
+@pytest.mark.parametrize(
+    ("family", "positions", "stated", "length"),
+    [("llama", 4096, 2048, 2048), ("llama", 4096, 8192, 1024), ("bert", 2048, 2048, 1024)],
+)
+def test_a_block_is_as_long_as_their_script_makes_it(family, positions, stated, length, tiny, tmp_path):
+    model = tiny(family, max_position_embeddings=positions)
+    AutoTokenizer.from_pretrained(model, model_max_length=stated).save_pretrained(tmp_path / "tokenizer")
+    line = f"--model_name_or_path {model} --tokenizer_name {tmp_path / 'tokenizer'}"
+    recipe = translated(f"{line} --train_file {write_prose(tmp_path / 'a.txt', 9)}")
+    assert picked(recipe, "max_length append_eos") == [length, family == "bert"]
+
+
+@pytest.mark.parametrize(
+    ("column", "flags", "train_on"),
+    [
+        ("labels", "", "answers"),
+        ("assistant_masks", "", "answers"),
+        ("completion_mask", "", "all"),
+        ("completion_mask", "--completion_only_loss", "answers"),
+    ],
+)
+def test_ready_made_ids_keep_the_masks_that_trl_obeys(column, flags, train_on, tiny, tmp_path):
+    data = write_jsonl(tmp_path / "ids.jsonl", [{"input_ids": [1, 1], column: [1, 1]}])
+    assert translated(f"--model_name_or_path {tiny()} --dataset_name {data} {flags}")["train_on"] == train_on
+
+
+def test_a_models_own_balancing_loss_is_not_dropped_in_silence(trl, tiny):
+    line = f"{trl} --model_name_or_path {tiny(router_aux_loss_coef=0.01)}"
+    with pytest.raises(SettingError, match="give --router_aux_loss_coef 0"):
+        translated(line)
+    assert translated(f"{line} --router_aux_loss_coef 0")["method"] == "sft"
+
+
+def test_a_recipe_key_that_trl_has_too_leaves_an_example_scripts_command_its_own(glue):
+    assert picked(translated(f"{glue} --max-length 9"), "method lr max_length") == ["classify", 5e-5, 9]
+
+
 @pytest.mark.parametrize(
     ("family", "flags", "row", "method", "columns"),
     [
@@ -166,9 +217,12 @@ def test_a_table_is_read_as_their_script_reads_it(family, flags, row, method, co
     assert picked(recipe, "method columns") == [method, columns]
 
 
-def test_a_training_file_is_never_its_own_test_split(trl, capsys):
-    assert translated(f"{trl} --eval_strategy epoch")["eval"]["data"] == {}
-    assert "nothing to evaluate on" in capsys.readouterr().err
+def test_a_training_file_is_never_its_own_test_split(trl, tiny, tmp_path, capsys):
+    (tmp_path / "set").mkdir()
+    write_jsonl(tmp_path / "set" / "train.jsonl", labelled_rows(9))
+    for line in (trl, f"--model_name_or_path {tiny('bert')} --dataset_name {tmp_path / 'set'} --do_train"):
+        assert translated(f"{line} --eval_strategy epoch")["eval"]["data"] == {}
+        assert "nothing to evaluate on" in capsys.readouterr().err
 
 
 def test_line_by_line_keeps_the_lines_in_a_batch(tiny, tmp_path):
@@ -182,7 +236,7 @@ def test_a_summarization_command_names_its_columns_and_prefix(tiny, tmp_path):
     line = f"--model_name_or_path {tiny('t5')} --do_train --train_file {data} --text_column article"
     recipe = translated([*line.split(), "--summary_column", "gist", "--source_prefix", "summarize: "])
     columns = {"prompt": "article", "completion": "gist"}
-    assert picked(recipe, "method columns system") == ["sft", columns, "summarize: "]
+    assert picked(recipe, "method columns system max_new_tokens") == ["sft", columns, "summarize: ", 128]
 
 
 def test_a_glue_task_comes_from_the_hub_with_its_validation_sets(tiny, tmp_path, hub, capsys):
@@ -223,6 +277,10 @@ def test_their_files_of_flags_are_read(tiny, tmp_path):
         ("--optim adafactor", "--optim adafactor is not supported"),
         ("--task_name ner", "--task_name ner is not supported"),
         ("--remove_columns leak", "--text_column_names"),
+        ("--shuffle_train_dataset --max_train_samples 9", "takes the first rows"),
+        ('--accelerator_config {"split_batches":true}', "split_batches would change"),
+        ("--chat_template_path some/model", "--chat_template_path some/model is no file"),
+        ("--dataset_name b.csv", "Give one of them"),
         ("--doc_stride 128", "--doc_stride is unknown"),
         ("--lerning_rate 1", "Did you mean --learning_rate?"),
         ("--per_device_train_batch_size 0", "should be a whole number above 0"),

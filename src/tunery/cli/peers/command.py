@@ -114,7 +114,9 @@ class Command:
         owners = {FLAGS[name][0] for name in self.given}
         if any(self.given.keys() & flags for flags in SCRIPT_METHODS.values()):
             return "examples"
-        if "trl" in owners:
+        # These two are recipe keys as well, so they may have been added to an example script's command.
+        others = {FLAGS[name][0] for name in self.given.keys() - {"max_length", "eos_token"}}
+        if "trl" in others or ("trl" in owners and "examples" not in others):
             return "trl"
         # The example scripts do not train without --do_train, and TRL's needs none.
         return "examples" if "examples" in owners or "do_train" in self.given else "trl"
@@ -128,7 +130,11 @@ class Command:
             value = float(value)
         if value in rule.harmless or self[name] in rule.harmless:
             return None
-        return f"--{name} would change the result, and is not supported. {rule.way_out}"
+        return refusal(f"--{name}", rule.way_out)
+
+
+def refusal(what: str, way_out: str) -> str:
+    return f"{what} would change the result, and is not supported. {way_out}"
 
 
 def _truth(name: str, value: Any) -> bool:

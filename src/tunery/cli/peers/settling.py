@@ -11,12 +11,10 @@ from tunery.cli.peers import scripts
 from tunery.cli.peers.command import Command
 from tunery.cli.peers.translation import INTERVALS, Keys, drafted, evaluates, translate
 from tunery.core.console import notice, silenced
-from tunery.data.readers import open_source
 from tunery.devices.brands import find_brand
 from tunery.devices.joining import given_place
-from tunery.models.loading import load_config
 from tunery.run.job import Job, new_job
-from tunery.run.resolving import find_model
+from tunery.settings.data import Source
 from tunery.settings.loading import as_plain, make_recipe, merge
 from tunery.settings.recipe import Recipe
 
@@ -28,18 +26,13 @@ _SAMPLE = 1000
 def settle(command: Command, keys: Keys) -> Keys:
     """The whole recipe, which is printed with the command's notices."""
     with silenced():  # the run says all this again
-        draft = drafted(command, keys)
-        config = load_config(find_model(draft.model, draft.revision, draft.trust_remote_code))
-        opened = open_source(draft.sources[0])
-        row = scripts.first_row(opened)
-        if command.guessed and not config.is_encoder_decoder and scripts.has_answers(row):
+        inputs = scripts.Inputs(drafted(command, keys))
+        if command.guessed and not inputs.config.is_encoder_decoder and inputs.has_answers:
             keys = translate(command := Command(command.values, "trl"))
-        if command.script == "trl":
-            keys = keys | scripts.as_trl(command, row)
-        else:
-            keys = keys | scripts.as_example(command, draft, config, opened, row)
+        keys = keys | (scripts.as_trl if command.script == "trl" else scripts.as_example)(command, inputs)
+        keys |= _evaluation(command, keys, inputs)
         if "lora" in keys and "targets" not in keys["lora"]:
-            keys["lora"] |= {"targets": _usual_targets(config)}
+            keys["lora"] |= {"targets": _usual_targets(inputs.config)}
         if "batch_size" not in command.ours:
             keys["batch_size"] = _batch_size(command, keys)
         for key in INTERVALS:
@@ -49,7 +42,7 @@ def settle(command: Command, keys: Keys) -> Keys:
     recipe = make_recipe(settings)
     if evaluates(command) and not recipe.eval.data and recipe.eval.holdout is None:
         command.notices.append(
-            "There is nothing to evaluate on. Give --validation_file or --eval.holdout 0.1."
+            "There is nothing to evaluate on. Give --eval.data FILE or --eval.holdout 0.1."
         )
     settings = _with_numbers(settings, as_plain(recipe))
     if not ((place := given_place()) and place.rank):
@@ -58,6 +51,18 @@ def settle(command: Command, keys: Keys) -> Keys:
         text = yaml.safe_dump(settings, sort_keys=False, allow_unicode=True, default_flow_style=None)
         notice(f"# The command as a recipe, with the defaults of {_SCRIPTS[command.script]}:\n{text}")
     return settings
+
+
+def _evaluation(command: Command, keys: Keys, inputs: scripts.Inputs) -> Keys:
+    """A file, or a folder that has no splits, is not evaluated on the rows that it trains on."""
+    sets = keys.get("eval.data", {})
+    if inputs.opened.files and not command["validation_file"]:
+        sets = {name: source for name, source in sets.items() if inputs.is_apart(Source(**source))}
+    if "eval.best" not in keys:
+        return {"eval.data": sets}
+    first_set = "".join(f"{name}/" for name in list(sets)[:1])
+    metric = scripts.metric_name(keys["eval.best"], keys["method"], inputs)
+    return {"eval.data": sets, "eval.best": first_set + metric}
 
 
 def _usual_targets(config: PreTrainedConfig) -> list[str] | None:

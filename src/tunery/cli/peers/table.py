@@ -87,7 +87,7 @@ _TABLE: dict[Script, dict[str, Rule]] = {
             "low_cpu_mem_usage dataloader_num_workers dataloader_pin_memory dataloader_persistent_workers "
             "dataloader_prefetch_factor dataloader_multiprocessing_context dataloader_in_order "
             "length_column_name fsdp_config accelerator_config ddp_find_unused_parameters ddp_bucket_cap_mb "
-            "ddp_broadcast_buffers ddp_static_graph ddp_backend ddp_timeout local_rank"
+            "ddp_broadcast_buffers ddp_static_graph ddp_backend ddp_timeout local_rank streaming"
         ): _PLANNED,
         (
             "logging_strategy logging_first_step logging_dir logging_nan_inf_filter log_level "
@@ -141,16 +141,14 @@ _TABLE: dict[Script, dict[str, Rule]] = {
         "source_prefix": Key("system"),
         "max_target_length val_max_target_length generation_max_length": Combined("max_new_tokens"),
         "predict_with_generate": Key("eval.metrics", {True: ["rouge"], False: []}),
-        (
-            "pad_to_max_length preprocessing_num_workers overwrite_cache use_fast_tokenizer streaming"
-        ): _PLANNED,
+        "pad_to_max_length preprocessing_num_workers overwrite_cache use_fast_tokenizer": _PLANNED,
         "cache_dir": Ignored("HF_HOME and TUNERY_CACHE say where the caches are"),
         "test_file test_split_name max_predict_samples": Ignored(
             "predict afterwards, with `tunery eval RUN --data FILE`"
         ),
         "ignore_mismatched_sizes": Ignored("a head of another size is always replaced"),
         "shuffle_train_dataset shuffle_seed": Ignored("`seed` decides all that is random"),
-        "metric_name remove_splits lang": Ignored(
+        "metric_name remove_splits": Ignored(
             "columns and metrics are detected, or named with `columns` and `eval.metrics`"
         ),
         "model_type config_name config_overrides": Refused(
@@ -159,6 +157,7 @@ _TABLE: dict[Script, dict[str, Rule]] = {
         "source_lang target_lang forced_bos_token": Refused(
             "Give --format, a function from a row to its prompt and completion."
         ),
+        "lang": Refused("A multilingual model keeps its tokenizer's language: leave it out."),
         "text_column_delimiter": Refused("Columns are joined by a blank line.", (" ", "\n", "\\n")),
         "num_beams generation_num_beams": Refused("Evaluation is greedy: leave it out.", (None, 1)),
         "keep_linebreaks ignore_pad_token_for_loss": Refused(harmless=(True,)),
@@ -184,7 +183,7 @@ _TABLE: dict[Script, dict[str, Rule]] = {
         "loss_type": Refused(harmless=("nll", "chunked_nll")),
         "lora_task_type": Refused(harmless=("CAUSAL_LM",)),
         "bnb_4bit_quant_type": Refused(harmless=("nf4",)),
-        "router_aux_loss_coef": Refused("No balancing loss is added: leave it out.", (None, 0)),
+        "router_aux_loss_coef": Refused("No balancing loss is added: give 0.", (None, 0)),
         "load_in_8bit": Refused("Give --load_in_4bit."),
         "datasets test_split_size": Refused("Give --data, which takes a list, and --eval.holdout."),
         (
@@ -234,5 +233,9 @@ SCRIPT_METHODS = {
 
 GLUE = "nyu-mll/glue"
 GLUE_TASKS = ("cola", "mnli", "mrpc", "qnli", "qqp", "rte", "sst2", "stsb", "wnli")
-METRIC_NAMES = {"matthews_correlation": "matthews", "spearmanr": "spearman"}
+METRIC_NAMES = {
+    "matthews_correlation": "matthews",
+    "spearmanr": "spearman",
+    "mean_token_accuracy": "token_accuracy",
+}
 PRECISIONS = {"bfloat16": "bf16", "float16": "fp16", "float32": "fp32", "auto": "auto"}

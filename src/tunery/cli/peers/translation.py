@@ -4,10 +4,10 @@ from importlib.util import find_spec
 from pathlib import Path
 from typing import Any, get_args
 
-from tunery.cli.peers.command import Command
+from tunery.cli.peers.command import Command, refusal
 from tunery.cli.peers.table import GLUE, GLUE_TASKS, METRIC_NAMES, PRECISIONS, SCRIPT_METHODS
 from tunery.core.errors import SettingError
-from tunery.settings.loading import make_recipe, merge
+from tunery.settings.loading import make_recipe, merge, read_yaml
 from tunery.settings.recipe import Recipe, TrackerName
 
 Keys = dict[str, Any]
@@ -16,8 +16,9 @@ INTERVALS = ("eval.every", "save.every")
 
 def translate(command: Command) -> Keys:
     """Dotted keys. `batch_size` is one process's, and an interval may still be a share of the run."""
+    _refuse_combinations(command)
     keys = _method(command) | command.renamed() | _data(command) | _optimizer(command) | _lora(command)
-    keys |= _hardware(command) | _evaluation(command, keys) | _saving(command) | _trackers(command)
+    keys |= _hardware(command) | _evaluation(command) | _saving(command) | _trackers(command)
     drafted(command, keys)  # to refuse before torch is imported
     return keys
 
@@ -26,6 +27,24 @@ def drafted(command: Command, keys: Keys) -> Recipe:
     """The recipe so far, without its intervals."""
     known = {key: value for key, value in keys.items() if key not in INTERVALS}
     return make_recipe(merge(merge({}, known), command.ours))
+
+
+def _refuse_combinations(command: Command) -> None:
+    """Flags that are harmless or supported, except with these values or companions."""
+    if command.on("shuffle_train_dataset") and command["max_train_samples"]:
+        way_out = "A limit takes the first rows here: leave one out."
+        raise SettingError(refusal("--shuffle_train_dataset with --max_train_samples", way_out))
+    accelerator = command["accelerator_config"]
+    if isinstance(accelerator, str) and Path(accelerator).is_file():
+        accelerator = read_yaml(Path(accelerator))
+    if isinstance(accelerator, dict) and accelerator.get("split_batches"):
+        way_out = "Leave it out, and give --batch-size, which is over all devices."
+        raise SettingError(refusal("--accelerator_config with split_batches", way_out))
+    if (template := command["chat_template_path"]) and not Path(str(template)).expanduser().is_file():
+        raise SettingError(
+            f"--chat_template_path {template} is no file, and another model's template is not copied. "
+            "Give its chat_template.jinja, with --new-tokens and --eos_token for the tokens that it needs."
+        )
 
 
 def _method(command: Command) -> Keys:
@@ -48,6 +67,8 @@ def _data(command: Command) -> Keys:
     if task:
         keys["task"] = "regression" if task == "stsb" else "single_label"
     sets: dict[str, Keys] = {}
+    if command["train_file"] and command["dataset_name"]:
+        raise SettingError("--train_file is not read where there is a --dataset_name. Give one of them.")
     if command["train_file"]:
         train = {"path": command["train_file"]}
     else:
@@ -56,8 +77,7 @@ def _data(command: Command) -> Keys:
         train = hub | {"split": command["dataset_train_split"] or command["train_split_name"]}
         splits = [command["dataset_test_split"] or command["validation_split_name"]]
         splits = ["validation_matched", "validation_mismatched"] if task == "mnli" else splits
-        # One file has no splits, and would be evaluated on the rows that it trains on.
-        if hub["path"] and evaluates(command) and not Path(str(hub["path"])).is_file():
+        if hub["path"] and evaluates(command) and not command.ours.keys() & {"eval.data", "eval.holdout"}:
             sets = {split or "validation": hub | {"split": split} for split in splits}
     if command["validation_file"]:
         sets = {"validation": {"path": command["validation_file"]}}
@@ -71,6 +91,8 @@ def _data(command: Command) -> Keys:
         }
     if names := command["text_column_names"]:
         keys["columns.text"] = [name.strip() for name in str(names).split(",")]
+        if len(keys["columns.text"]) > 1:
+            command.notices.append("--text_column_names are joined by a blank line here.")
     elif command["remove_columns"]:
         raise SettingError(
             "--remove_columns: name the columns to train on instead, with --text_column_names."
@@ -136,21 +158,20 @@ def _interval(command: Command, strategy: str, steps: str, *others: str) -> Any:
 
 def _evaluation_interval(command: Command) -> Any:
     strategy = "evaluation_strategy" if "evaluation_strategy" in command.given else "eval_strategy"
-    return _interval(command, strategy, "eval_steps" if command["eval_steps"] else "logging_steps")
+    return _interval(command, strategy, "eval_steps" if command.number("eval_steps") else "logging_steps")
 
 
 def evaluates(command: Command) -> bool:
     return bool(_evaluation_interval(command)) or (command.script == "examples" and command.on("do_eval"))
 
 
-def _evaluation(command: Command, so_far: Keys) -> Keys:
+def _evaluation(command: Command) -> Keys:
     keys: Keys = {}
     if every := _evaluation_interval(command):
         keys["eval.every"] = every
     if command.on("load_best_model_at_end"):
         metric = str(command["metric_for_best_model"] or "loss").removeprefix("eval_")
-        first_set = "".join(f"{name}/" for name in list(so_far.get("eval.data", ()))[:1])
-        keys["eval.best"] = first_set + METRIC_NAMES.get(metric, metric)
+        keys["eval.best"] = METRIC_NAMES.get(metric, metric)
         if command["greater_is_better"] is not None:
             keys["eval.goal"] = "max" if command.on("greater_is_better") else "min"
     elif command["metric_for_best_model"]:
@@ -158,10 +179,6 @@ def _evaluation(command: Command, so_far: Keys) -> Keys:
     lengths = ("generation_max_length", "val_max_target_length", "max_target_length")
     if length := next((name for name in lengths if command[name]), None):
         keys["max_new_tokens"] = command.count(length)
-    if command["max_target_length"]:
-        command.notices.append(
-            "--max_target_length limits generated answers. Trained ones are cut at max_length."
-        )
     return keys
 
 
