@@ -79,10 +79,13 @@ def test_a_column_of_references_serves_a_row_without_an_answer():
     assert rewards("F1")([record])[0, 0] == 1
 
 
-def test_a_reward_is_refused_only_if_no_row_has_what_it_needs():
-    found, bare = rewards(lambda level: 0, "exact_match"), [{"columns": {}}] * 500
+@pytest.mark.parametrize("metric", ["exact_match", "exact-match", "ExactMatch"])
+def test_a_reward_is_refused_only_if_no_row_has_what_it_needs(metric, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    (tmp_path / metric).mkdir()  # a folder does not hide the metric of its name
+    found, bare = rewards(lambda level: 0, metric), [{"columns": {}}] * 500
     found.check(bare + RECORDS)
-    with pytest.raises(SettingError, match="exact_match compares a completion with the row's own answer"):
+    with pytest.raises(SettingError, match=f"{metric} compares a completion with the row's own answer"):
         found.check([*bare, {"columns": {"level": 1}}])
 
 

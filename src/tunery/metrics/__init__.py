@@ -36,7 +36,7 @@ def _makers(answer_pattern: str | None, single: bool) -> dict[str, Callable[[], 
 
 def check_metrics(wanted: Sequence[str | Callable[..., Any]]) -> None:
     """Fail on a missing package now. Other names may be a method's own, which are not known yet."""
-    find_metrics([item for item in wanted if isinstance(item, str) and (item == "rouge" or _spelled(item))])
+    find_metrics([item for item in wanted if isinstance(item, str) and (item == "rouge" or spelled(item))])
 
 
 def find_metrics(
@@ -82,19 +82,19 @@ def scorer(
     return score
 
 
-def _name_of(function: Callable[..., Any]) -> str:
-    function = getattr(function, "func", function)
-    return getattr(function, "__name__", type(function).__name__).strip("<>")
-
-
-def _spelled(name: str) -> str | None:
+def spelled(name: str) -> str | None:
     """The one of `NAMES` that differs from `name` only in case, dashes and underscores."""
     bare = partial(re.sub, "[-_]", "")
     return next((each for each in NAMES if bare(each.lower()) == bare(name.lower())), None)
 
 
+def _name_of(function: Callable[..., Any]) -> str:
+    function = getattr(function, "func", function)
+    return getattr(function, "__name__", type(function).__name__).strip("<>")
+
+
 def _known(name: str, setting: str, others: Sequence[str]) -> str:
-    if found := _spelled(name):
+    if found := spelled(name):
         return found
     known = [*NAMES, *others]
     near = "".join(f" Did you mean {each}?" for each in difflib.get_close_matches(name, known, 1))

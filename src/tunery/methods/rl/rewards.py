@@ -21,7 +21,7 @@ from tunery.devices.brands import Device
 from tunery.loop.executor import Executor
 from tunery.methods.rl.advantages import Numbers
 from tunery.methods.rl.reward_models import ModelReward
-from tunery.metrics import NAMES, NEED_REFERENCES, scorer
+from tunery.metrics import NAMES, NEED_REFERENCES, scorer, spelled
 from tunery.metrics.answers import share
 from tunery.settings.loading import LIVE
 from tunery.settings.recipe import Recipe
@@ -39,8 +39,7 @@ class Rewards:
         self.names = [function.name for function in self._functions]
         if twice := next((name for name in self.names if self.names.count(name) > 1), None):
             raise SettingError(f"rewards: two are called '{twice}'. Give one as {{path: …, name: other}}.")
-        comparing = set(map(str.lower, NEED_REFERENCES))
-        self._compared = [reward.path for reward in recipe.rewards if str(reward.path).lower() in comparing]
+        self._compared = [r.path for r in recipe.rewards if spelled(str(r.path)) in NEED_REFERENCES]
         self._weights = np.array([reward.weight for reward in recipe.rewards])
         self._last: tuple[list[Record], Numbers] = ([], np.empty(0))
 
@@ -126,7 +125,7 @@ def _resolve(reward: Reward, recipe: Recipe) -> tuple[str, Callable[..., Any]]:
 def _is_metric(name: str) -> bool:
     """A near miss counts, so that it is refused as a metric and not looked for on the hub."""
     near = difflib.get_close_matches(name.lower(), NAMES, 1, 0.7)
-    return bool(near) and "/" not in name and not Path(name).exists()
+    return bool(spelled(name) or (near and "/" not in name and not Path(name).exists()))
 
 
 class _Function:
