@@ -151,6 +151,7 @@ def test_a_folders_validation_file_is_its_split(tiny, tmp_path):
     line += " --load_best_model_at_end --metric_for_best_model accuracy"
     assert picked(translated(line)["eval"], "holdout data best") == [0.05, {}, "token_accuracy"]
     write_prose(tmp_path / "valid.txt", 3)
+    assert translated(line)["data"][0]["split"] == "train"  # and no other file that may lie there
     holdout, sets, best = picked(translated(line)["eval"], "holdout data best")
     assert (holdout, list(sets), best) == (0, ["validation"], "validation/token_accuracy")
 

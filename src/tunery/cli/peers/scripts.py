@@ -51,6 +51,16 @@ class Inputs:
         return set(open_source(source, evaluation=True).files).isdisjoint(self.opened.files)
 
 
+def train_split(command: Command, draft: Recipe) -> Keys:
+    """Of a folder they read the files named for training, where a recipe reads all that are not held out."""
+    source = draft.sources[0]
+    if command["dataset_name"] == source.path and Path(source.path).is_dir() and not source.split:
+        with suppress(DataError):  # none is named so
+            open_source(source.model_copy(update={"split": "train"}))
+            return {"data.split": "train"}
+    return {}
+
+
 def as_trl(command: Command, inputs: Inputs) -> Keys:
     row, field = inputs.row, command["dataset_text_field"] or "text"
     balancing = getattr(inputs.config.get_text_config(), "router_aux_loss_coef", 0)

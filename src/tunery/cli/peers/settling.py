@@ -26,10 +26,15 @@ _SAMPLE = 1000
 def settle(command: Command, keys: Keys) -> Keys:
     """The whole recipe, which is printed with the command's notices."""
     with silenced():  # the run says all this again
-        inputs = scripts.Inputs(drafted(command, keys))
+        split = scripts.train_split(command, drafted(command, keys))
+        inputs = scripts.Inputs(drafted(command, keys | split))
         if command.guessed and not inputs.config.is_encoder_decoder and inputs.has_answers:
             keys = translate(command := Command(command.values, "trl"))
-        keys = keys | (scripts.as_trl if command.script == "trl" else scripts.as_example)(command, inputs)
+        keys = (
+            keys
+            | split
+            | (scripts.as_trl if command.script == "trl" else scripts.as_example)(command, inputs)
+        )
         keys |= _evaluation(command, keys, inputs)
         if "lora" in keys and "targets" not in keys["lora"]:
             keys["lora"] |= {"targets": _usual_targets(inputs.config)}
