@@ -169,8 +169,8 @@ def test_the_template_gets_the_runs_date_and_the_rows_arguments():
 )
 def test_the_description_tells_what_would_surprise(keys, caution):
     sample = rows({"question": "red", "reasoning": "small", "answer": "cat"})
-    assert caution in encoder(**keys).detect(sample)
-    assert caution not in encoder().detect(sample)
+    assert caution in encoder(**keys).detect(sample).shape
+    assert caution not in encoder().detect(sample).shape
 
 
 def test_a_prompt_keeps_its_ids_where_the_tokenizer_would_merge_it_with_the_answer():

@@ -172,7 +172,7 @@ def test_real_files_train_their_references(shared, file, title):
     using = under(shared, "Qwen-Qwen2.5-7B-Instruct")
     with (shared / file).open(encoding="utf-8") as lines:
         records = [json.loads(line) for line in lines][:25]
-    assert using.detect(rows(*records)).startswith(title)
+    assert using.detect(rows(*records)).shape.startswith(title)
     for outcome in using.encode(rows(*records)):
         assert isinstance(outcome, Kept), outcome
         assert trained(using, outcome.example)[-1] == outcome.example.info["reference"] + IM_END

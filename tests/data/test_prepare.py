@@ -18,7 +18,7 @@ from tunery.core.types import Example, Tokens
 from tunery.data import cache
 from tunery.data import prepare as prepare_module
 from tunery.data.prepare import prepare
-from tunery.data.rows import Dropped, Kept, Malformed, Row
+from tunery.data.rows import Detected, Dropped, Kept, Malformed, Row
 from tunery.data.store import Store
 
 
@@ -49,7 +49,7 @@ class Letters:
 
     def detect(self, rows):
         self.calls.append("detect")
-        return "letters"
+        return Detected("letters")
 
     def encode(self, rows):
         self.calls.append("encode")

@@ -7,6 +7,7 @@ import pytest
 from tunery.core.errors import StorageError
 from tunery.core.types import Example, Tokens
 from tunery.data import store as store_module
+from tunery.data.rows import Detected
 from tunery.data.store import Store, Writer
 
 
@@ -17,7 +18,11 @@ def write(path, examples, dropped=()):
         for line in dropped:
             writer.note("dropped", {"file": "a.jsonl", "line": line, "reason": "empty"})
         writer.finish(
-            name="a", digest="d", shape="chat", rows=len(examples) + len(dropped), files=["a.jsonl"]
+            name="a",
+            digest="d",
+            detected=Detected("chat", bare_prompts=True),
+            rows=len(examples) + len(dropped),
+            files=["a.jsonl"],
         )
     return Store(path)
 
@@ -59,6 +64,7 @@ def test_every_field_comes_back_by_index_and_by_iterating(tmp_path, monkeypatch,
     assert store.longest == max(map(len, parts))
     account = store.account
     assert (account.rows, account.kept, account.examples) == (80, 60, 60)
+    assert (account.shape, account.bare_prompts, account.text_pairs) == ("chat", True, False)
     assert account.tokens == sum(map(len, parts))
     assert account.trained_tokens == sum(np.count_nonzero(part.weights) for part in parts)
     assert [note["line"] for note in account.dropped] == list(range(61, 81))

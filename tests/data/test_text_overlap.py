@@ -4,6 +4,7 @@ import pytest
 from tunery.core.types import Example, Tokens
 from tunery.data import overlap as overlap_module
 from tunery.data.overlap import cached_overlap, overlap
+from tunery.data.rows import Detected
 from tunery.data.store import Store, Writer
 
 TEXT = np.random.default_rng(0).integers(2, 300, 40_000, np.int32)
@@ -45,7 +46,7 @@ def test_a_second_start_reads_no_training_text_unless_either_side_changed(tmp_pa
         with Writer(tmp_path / name / "text.arrow") as writer:
             for example in in_blocks(ids, 100):
                 writer.add(example)
-            writer.finish(name="text", digest="", shape="", rows=1, files=[])
+            writer.finish(name="text", digest="", detected=Detected(""), rows=1, files=[])
         return Store(tmp_path / name / "text.arrow")
 
     first, other = stored("a", TEXT[:1000]), stored("b", TEXT[5000:6000])

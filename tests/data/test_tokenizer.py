@@ -7,7 +7,6 @@ from masking import base_tokenizer, chat_tokenizer, encoder, example, recipe, sp
 from tunery.core.errors import SettingError
 from tunery.data.chat import Chat
 from tunery.data.rows import Row
-from tunery.data.supervised import JOINED
 from tunery.data.tokenizer import has_own_template, prepare_tokenizer, with_plain_template
 
 
@@ -41,7 +40,7 @@ def test_preparing_a_saved_tokenizer_again_changes_nothing(tmp_path):
 def test_plain_transformers_gets_a_base_models_trained_prompt_back(tmp_path, row):
     using = encoder(base_tokenizer())
     ((prompt, _),) = spans(example(using, row))
-    plain = using.detect([Row("data.jsonl", 1, row)]).endswith(JOINED)
+    plain = using.detect([Row("data.jsonl", 1, row)]).bare_prompts
     assert plain == ("prompt" in row)
     saved = with_plain_template(using.chat.tokenizer) if plain else using.chat.tokenizer
     loaded = reloaded(saved, tmp_path)

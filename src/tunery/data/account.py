@@ -15,11 +15,16 @@ class Note(TypedDict):
 
 @dataclass
 class Account:
-    """`rows` is `kept` plus the dropped ones; a row that was cut counts as kept."""
+    """`rows` is `kept` plus the dropped ones; a row that was cut counts as kept.
+
+    `shape`, `bare_prompts` and `text_pairs` are those of `rows.Detected`.
+    """
 
     name: str
     digest: str
     shape: str = ""
+    bare_prompts: bool = False
+    text_pairs: bool = False
     rows: int = 0
     kept: int = 0
     examples: int = 0

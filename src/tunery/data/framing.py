@@ -16,11 +16,10 @@ from tunery.data.chat import Chat
 from tunery.data.columns import Cells, Columns, Roles, listing, names_in
 from tunery.data.function_digest import function_digest
 from tunery.data.messages import Message, RowError, as_text, read_messages
-from tunery.data.rows import Dropped, Kept, Malformed, Row
+from tunery.data.rows import Detected, Dropped, Kept, Malformed, Row
 from tunery.data.shapes import ROLES, Conversation, apply_format, conversation
-from tunery.data.supervised import JOINED
 from tunery.data.tokenizer import has_own_template
-from tunery.data.whole_rows import chat_fingerprint, encodable
+from tunery.data.whole_rows import chat_fingerprint, encodable, without_template
 from tunery.settings.data import Source
 from tunery.settings.recipe import Recipe
 
@@ -152,7 +151,7 @@ class FramedEncoder:
         own = [type(self).__name__, self._format and function_digest(self._format), self.framing.start]
         return chat_fingerprint(self.framing.chat, self.recipe, self._source, *own)
 
-    def detect(self, rows: Sequence[Row]) -> str:
+    def detect(self, rows: Sequence[Row]) -> Detected:
         tables, plain = [], []
         for row in rows:
             with suppress(RowError):  # `encode` reports it, with its line
@@ -160,7 +159,7 @@ class FramedEncoder:
                     tables.append(fields)
                     plain.append(isinstance(self.prompt(self._cells(fields)), str))
         if not tables:
-            return self.title
+            return Detected(self.title)
         names = names_in(tables)
         roles, has = self._columns.match(names), f"The columns are {listing(names)}."
         if absent := self._columns.absent(names):
@@ -169,12 +168,12 @@ class FramedEncoder:
         if remedy := self.missing(roles):
             raise DataError(f"{rows[0].file}: cannot find the {self.title}. {has} {remedy}")
         listed = ", ".join(f"{role}: {' + '.join(map(str, columns))}" for role, columns in roles.items())
+        shape = f"{self.title} ({listed})"
         if self.framing.start is not None or not self.framing.chat.templates:
-            return f"{self.title} ({listed})"
+            return Detected(shape)
         if self.framing.own_template:
-            return f"{self.title} ({listed}), {'as plain text' if all(plain) else 'in the chat template'}"
-        chats = "as 'User: …\\nAssistant: …', since the model has no chat template"
-        return f"{self.title} ({listed}), {JOINED if all(plain) else chats}"
+            return Detected(f"{shape}, {'as plain text' if all(plain) else 'in the chat template'}")
+        return without_template(shape, all(plain), self.framing.chat)
 
     def encode(self, rows: Sequence[Row]) -> list[Kept | Dropped | Malformed]:
         return [self._encode(row) for row in rows]

@@ -16,7 +16,7 @@ from tunery.data.columns import Cells, Columns, flags, names_in
 from tunery.data.function_digest import function_digest
 from tunery.data.labels import Label, Task, read_label
 from tunery.data.messages import RowError, as_text
-from tunery.data.rows import Dropped, Kept, Malformed, Row
+from tunery.data.rows import Detected, Dropped, Kept, Malformed, Row
 from tunery.data.shapes import apply_format
 from tunery.data.tokenizer import Codec
 from tunery.data.whole_rows import encodable, formatted, json_safe, refuse_long
@@ -92,11 +92,11 @@ class LabelledEncoder:
         reading = [self._columns.given, self._format and function_digest(self._format)]
         return json.dumps(["labelled", tokens, settings, reading])
 
-    def detect(self, rows: Sequence[Row]) -> str:
+    def detect(self, rows: Sequence[Row]) -> Detected:
         self._tokenizer = copy.deepcopy(self._tokenizer)  # or its truncation would be saved with the model
         tables = formatted(self._format, rows)
         if not tables:
-            return "rows from `format`"
+            return Detected("rows from `format`")
         names = names_in(tables)
         roles = self._roles = dict(self._columns.match(names))
         free = [name for name in names if not any(name in taken for taken in roles.values())]
@@ -117,8 +117,9 @@ class LabelledEncoder:
                 f"as in {flags(text=names[0], label=names[-1])}, and a second text with --columns.text_pair."
             )
         used = ", ".join(f"{role}: {' + '.join(map(str, roles[role]))}" for role in ROLES if role in roles)
-        what = "pairs" if "text_pair" in roles else "texts"
-        return f"{'' if 'label' in roles else 'un'}labelled {what} ({used})"
+        pairs = "text_pair" in roles
+        what = f"{'' if 'label' in roles else 'un'}labelled {'pairs' if pairs else 'texts'}"
+        return Detected(f"{what} ({used})", text_pairs=pairs)
 
     def encode(self, rows: Sequence[Row]) -> list[Kept | Dropped | Malformed]:
         read = [self._read(row) for row in rows]

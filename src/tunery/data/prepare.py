@@ -19,7 +19,7 @@ from tunery.core.types import Example
 from tunery.data.account import Note, commonest
 from tunery.data.cache import cached
 from tunery.data.columns import listing
-from tunery.data.rows import Dropped, Encoder, Kept, Malformed, Row
+from tunery.data.rows import Detected, Dropped, Encoder, Kept, Malformed, Row
 from tunery.data.store import Store, Writer
 
 if TYPE_CHECKING:
@@ -41,7 +41,7 @@ class StreamEncoder(Protocol):
 
     def fingerprint(self) -> str: ...
 
-    def detect(self, rows: Sequence[Row]) -> str: ...
+    def detect(self, rows: Sequence[Row]) -> Detected: ...
 
     def stream(self, chunks: Iterator[Chunk]) -> Iterator[Outcome]:
         """The examples, and the rows that are not in them, `Malformed` ones included. The rest are kept."""
@@ -64,9 +64,8 @@ def prepare_stream(opened: "Opened", encoder: StreamEncoder, *, bad_rows: BadRow
                     remedy = reading.remedy(outcome)
                     raise DataError(f"{outcome.file}:{outcome.line}: {outcome.reason}\n{remedy}")
                 _record(outcome, writer)
-            writer.finish(
-                name=opened.name, digest=digest, shape=reading.shape, rows=reading.rows, files=files
-            )
+            detected = reading.detected or Detected("no rows")
+            writer.finish(name=opened.name, digest=digest, detected=detected, rows=reading.rows, files=files)
         _refuse_empty(Store(path))
 
     return cached([digest, encoder.fingerprint(), bad_rows], opened.name, files, write)
@@ -98,7 +97,7 @@ class _RowByRow:
     def fingerprint(self) -> str:
         return self.encoder.fingerprint()
 
-    def detect(self, rows: Sequence[Row]) -> str:
+    def detect(self, rows: Sequence[Row]) -> Detected:
         return self.encoder.detect(rows)
 
     def stream(self, chunks: Iterator[Chunk]) -> Iterator[Outcome]:
@@ -117,16 +116,15 @@ class _Reading:
     opened: "Opened"
     encoder: StreamEncoder
     advance: Callable[[int], None]
-    shape: str = ""
+    detected: Detected | None = None
     rows: int = 0
     openings: dict[str, tuple[int, list[str]]] = field(default_factory=dict)
     """The line and the columns of each file's first row."""
 
     def chunks(self) -> Iterator[Chunk]:
-        detected = False
         for chunk in _chunks(self.opened.rows()):
-            if not detected and (rows := [row for row in chunk if isinstance(row, Row)]):
-                self.shape, detected = self.encoder.detect(rows), True
+            if not self.detected and (rows := [row for row in chunk if isinstance(row, Row)]):
+                self.detected = self.encoder.detect(rows)
             if chunk[0].file != chunk[-1].file or chunk[0].file not in self.openings:
                 for row in chunk:
                     if isinstance(row, Row) and row.file not in self.openings:

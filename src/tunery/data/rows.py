@@ -44,6 +44,18 @@ class Kept:
     cut: int = 0
 
 
+@dataclass(frozen=True)
+class Detected:
+    """What a source's first rows show. Its account keeps all of it, for a run that no longer has the rows."""
+
+    shape: str
+    """For people only: its wording may change, so nothing may depend on it."""
+    bare_prompts: bool = False
+    """Whether a model without a template gets each prompt as it is, rather than in our template."""
+    text_pairs: bool = False
+    """Whether a classifier reads two texts."""
+
+
 class Encoder(Protocol):
     """Turns one source's rows into examples. A method makes one for each source."""
 
@@ -51,8 +63,8 @@ class Encoder(Protocol):
         """Everything but the rows that decides the result, for the cache's key."""
         ...
 
-    def detect(self, rows: Sequence[Row]) -> str:
-        """Settle the shape from the first rows and describe it for the user. Called once, before `encode`."""
+    def detect(self, rows: Sequence[Row]) -> Detected:
+        """Settle the shape from the first rows. Called once, before `encode`."""
         ...
 
     def encode(self, rows: Sequence[Row]) -> list[Kept | Dropped | Malformed]:

@@ -12,7 +12,7 @@ from tunery.core.types import Example, Tokens
 from tunery.data.chat import Chat
 from tunery.data.function_digest import function_digest
 from tunery.data.messages import RowError
-from tunery.data.rows import Dropped, Kept, Malformed, Row
+from tunery.data.rows import Detected, Dropped, Kept, Malformed, Row
 from tunery.data.shapes import Conversation, Shapes
 from tunery.data.tokenizer import Codec, has_own_template
 from tunery.data.whole_rows import chat_fingerprint, encodable, json_safe, refuse_long
@@ -58,8 +58,9 @@ class Seq2SeqEncoder:
         own = ["seq2seq", function, self._answers(["a"]), self._start, self._keep_columns]
         return chat_fingerprint(self._chat, self._recipe, self._source, *own)
 
-    def detect(self, rows: Sequence[Row]) -> str:
-        return f"{self._shapes.detect(rows)}, the prompt to the encoder and the answer to the decoder"
+    def detect(self, rows: Sequence[Row]) -> Detected:
+        shape = self._shapes.detect(rows)
+        return Detected(f"{shape}, the prompt to the encoder and the answer to the decoder")
 
     def encode(self, rows: Sequence[Row]) -> list[Kept | Dropped | Malformed]:
         read = [self._read(row) for row in rows]

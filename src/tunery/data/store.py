@@ -16,6 +16,7 @@ from numpy.typing import NDArray
 from tunery.core.errors import StorageError
 from tunery.core.types import Example, Tokens
 from tunery.data.account import Account, Note
+from tunery.data.rows import Detected
 
 FORMAT = "1"
 _FIELDS = {"ids": "int32", "weights": "float32", "context": "int32", "types": "int32", "labels": "int32"}
@@ -140,12 +141,12 @@ class Writer:
         if self._waiting_entries >= _BATCH_ENTRIES:
             self._flush()
 
-    def finish(self, *, name: str, digest: str, shape: str, rows: int, files: Sequence[str]) -> None:
+    def finish(self, *, name: str, digest: str, detected: Detected, rows: int, files: Sequence[str]) -> None:
         self._flush()
         account = {
             "name": name,
             "digest": digest,
-            "shape": shape,
+            **vars(detected),
             "rows": rows,
             "kept": rows - self._dropped,
             "examples": sum(self._sizes),

@@ -12,15 +12,12 @@ from tunery.core.types import Example, Tokens
 from tunery.data.chat import Chat
 from tunery.data.function_digest import function_digest
 from tunery.data.messages import Message, RowError
-from tunery.data.rows import Dropped, Kept, Malformed, Row
+from tunery.data.rows import Detected, Dropped, Kept, Malformed, Row
 from tunery.data.shapes import Conversation, Pretokenized, Sample, Shapes
 from tunery.data.tokenizer import has_own_template
-from tunery.data.whole_rows import chat_fingerprint, encodable, json_safe, refuse_long
+from tunery.data.whole_rows import chat_fingerprint, encodable, json_safe, refuse_long, without_template
 from tunery.settings.data import Source
 from tunery.settings.recipe import Recipe
-
-JOINED = "joined as they are, as the model has no chat template"
-"""Ends the description of a source that has only bare prompts and completions."""
 
 
 @dataclass(frozen=True)
@@ -62,18 +59,14 @@ class SupervisedEncoder:
     def fingerprint(self) -> str:
         return chat_fingerprint(self.chat, self._recipe, self._source, *self._own)
 
-    def detect(self, rows: Sequence[Row]) -> str:
+    def detect(self, rows: Sequence[Row]) -> Detected:
         description = self._shapes.detect(rows)
         chats = [sample for sample in self._readable(rows) if isinstance(sample, Conversation)]
         if not chats:
-            return description
-        if all(self._is_plain(chat) for chat in chats):
-            return f"{description}, {JOINED}"
-        eos = self.chat.tokenizer.eos_token
+            return Detected(description)
         if not self._own_template:
-            shown = f"User: …\\nAssistant: …{eos or ''}"
-            return f"{description}, as '{shown}', since the model has no chat template"
-        return "; ".join([f"{description}, in the chat template", *self._cautions(chats)])
+            return without_template(description, all(chat.plain for chat in chats), self.chat)
+        return Detected("; ".join([f"{description}, in the chat template", *self._cautions(chats)]))
 
     def _readable(self, rows: Sequence[Row]) -> Iterator[Sample]:
         for row in rows:

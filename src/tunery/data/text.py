@@ -18,7 +18,7 @@ from tunery.data.documents import Batch, Documents
 from tunery.data.pieces import Cutter, Piece, PieceTokenizer, Tokenized
 from tunery.data.prepare import Chunk, Outcome, overlapped, prepare_stream
 from tunery.data.readers import Opened
-from tunery.data.rows import Dropped, Row
+from tunery.data.rows import Detected, Dropped, Row
 from tunery.data.store import Store
 from tunery.data.tokenizer import Codec
 from tunery.settings.data import Source
@@ -64,8 +64,8 @@ class TextEncoder:
         layout = [self._max_length, self._wrap, self._before, self._after]
         return json.dumps(["text", self._codec.fingerprint(), self._documents.settings, layout])
 
-    def detect(self, rows: Sequence[Row]) -> str:
-        return f"{self._documents.detect(rows)}, in blocks of up to {self._max_length:,} tokens"
+    def detect(self, rows: Sequence[Row]) -> Detected:
+        return Detected(f"{self._documents.detect(rows)}, in blocks of up to {self._max_length:,} tokens")
 
     def stream(self, chunks: Iterator[Chunk]) -> Iterator[Outcome]:
         around, nothing = (self._before, self._after), ((), ())

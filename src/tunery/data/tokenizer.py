@@ -13,7 +13,7 @@ from tokenizers import AddedToken, Tokenizer
 from tunery.core.errors import SettingError
 from tunery.settings.recipe import Recipe
 
-_OURS = "{#- tunery: for a model without a chat template -#}"
+_OURS = "{#- tunery:fallback -#}"  # saved with models, so it is part of the run folder's format
 _BOS = "{{ bos_token }}"
 # The prompt ends at the colon, so that the answer's first word keeps its leading space, as in running text.
 _CHAT = r"""

@@ -9,7 +9,7 @@ from typing import Any
 from tunery.core.errors import DataError
 from tunery.data.chat import Chat
 from tunery.data.messages import RowError
-from tunery.data.rows import Dropped, Malformed, Row
+from tunery.data.rows import Detected, Dropped, Malformed, Row
 from tunery.data.shapes import apply_format
 from tunery.settings.data import Source
 from tunery.settings.recipe import Recipe
@@ -23,6 +23,14 @@ def chat_fingerprint(chat: Chat, recipe: Recipe, source: Source, *own: Any) -> s
     reading = [source.columns, source.system]
     settings = [getattr(recipe, key) for key in _SETTINGS]
     return hashlib.sha256(json.dumps([model, reading, settings, own], default=repr).encode()).hexdigest()
+
+
+def without_template(shape: str, bare: bool, chat: Chat) -> Detected:
+    """What becomes of prompts, which may all be `bare`, under a model that has no template of its own."""
+    if bare:
+        return Detected(f"{shape}, joined as they are, as the model has no chat template", bare_prompts=True)
+    shown = f"User: …\\nAssistant: …{chat.tokenizer.eos_token or ''}"
+    return Detected(f"{shape}, as '{shown}', since the model has no chat template")
 
 
 def formatted(function: Callable[..., Any] | None, rows: Iterable[Row | Malformed]) -> list[dict[str, Any]]:

@@ -68,7 +68,7 @@ class Classify(Method):
     def __init__(self, recipe: Recipe, tokenizer: Any, config: PreTrainedConfig) -> None:
         super().__init__(recipe, tokenizer, config)
         self._class_names: list[Sequence[str]] = []
-        self._trained_on: set[str] = set()
+        self._trained_on_pairs: set[bool] = set()
         self._own = _own_task(config) if has_head(config) or not isinstance(recipe.model, str) else None
         if self._own:  # a classifier can be evaluated as it is, with no training data to adopt
             self.objective = LabelLoss(self._own)
@@ -105,13 +105,14 @@ class Classify(Method):
         )
         encoder = LabelledEncoder(self.tokenizer, recipe, source, expected)
         store = prepare(opened, encoder, bad_rows=recipe.bad_rows)
-        if self._trained_on and (kind := _input_kind(store)) not in self._trained_on:
+        if self._trained_on_pairs and store.account.text_pairs not in self._trained_on_pairs:
+            kind = "pairs" if store.account.text_pairs else "single texts"
             warn(f"{store.name} has {kind}, and the model is trained on none. Check --columns.text_pair.")
         return store
 
     def adopt(self, train: Mapping[str, Store]) -> None:
         recipe, config = self.recipe, self.config
-        self._trained_on = set(map(_input_kind, train.values()))
+        self._trained_on_pairs = {store.account.text_pairs for store in train.values()}
         task = (
             Task(recipe.task, tuple(recipe.labels)) if recipe.task and recipe.labels else self._detect(train)
         )
@@ -185,10 +186,6 @@ class Classify(Method):
 
     def metrics(self) -> dict[str, Metric]:
         return super().metrics() | label_metrics(self.objective.task)
-
-
-def _input_kind(store: Store) -> str:
-    return "pairs" if "labelled pairs (" in store.account.shape else "single texts"
 
 
 def _own_task(config: PreTrainedConfig) -> Task:

@@ -18,7 +18,6 @@ from tunery.core.metric import Metric
 from tunery.data.pairs import ScoredPairEncoder
 from tunery.data.prepare import prepare
 from tunery.data.store import Store
-from tunery.data.supervised import JOINED
 from tunery.data.tokenizer import with_plain_template
 from tunery.methods.base import Method
 from tunery.methods.rl.policy import without_dropout
@@ -68,7 +67,7 @@ class RewardModel(Method):
         config.id2label, config.label2id, config.problem_type = {0: "reward"}, {"reward": 0}, "regression"
         if not is_encoder(config):  # the stock decoder finds each text's end by it
             config.get_text_config().pad_token_id = self.tokenizer.pad_token_id
-        if all(store.account.shape.endswith(JOINED) for store in train.values()):
+        if all(store.account.bare_prompts for store in train.values()):
             self.tokenizer = with_plain_template(self.tokenizer)  # so that it scores texts as it learned to
 
     def load(self, ref: ModelRef, dtype: torch.dtype, **options: Any) -> PreTrainedModel:

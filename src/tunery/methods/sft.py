@@ -16,7 +16,7 @@ from tunery.core.types import Example, Ids
 from tunery.data.chat import Chat
 from tunery.data.prepare import prepare
 from tunery.data.store import Store
-from tunery.data.supervised import JOINED, SupervisedEncoder
+from tunery.data.supervised import SupervisedEncoder
 from tunery.data.tokenizer import with_plain_template
 from tunery.loop.objective import Loss
 from tunery.methods.base import Method
@@ -65,7 +65,7 @@ class Sft(Method):
         return prepare(opened, encoder, bad_rows=self.recipe.bad_rows)
 
     def adopt(self, train: Mapping[str, Store]) -> None:
-        if all(store.account.shape.endswith(JOINED) for store in train.values()):
+        if all(store.account.bare_prompts for store in train.values()):
             self.tokenizer = with_plain_template(self.tokenizer)  # so that chat prompts as training did
 
     def score(self, network: CausalNetwork, batch: Batch) -> list[dict[str, Any]]:
