@@ -13,6 +13,8 @@ from tunery.core.metric import Metric, ratio
 from tunery.evaluation import answering
 from tunery.evaluation.evaluator import Evaluator
 from tunery.models.sampler import sample
+from tunery.run.job import new_job
+from tunery.settings.loading import make_recipe
 
 
 def rig_of(tiny, rows, **evaluation):
@@ -116,6 +118,20 @@ def test_a_function_is_called_on_the_same_rows_whatever_the_hardware(tiny, key):
         assert calls == ([] if team is second else expected)
 
 
+def test_a_set_without_a_functions_column_is_skipped_by_a_metric_and_named_for_a_reward(tiny, capsys):
+    def hard(level):
+        return level
+
+    rows = [*chat_rows(2), {"prompt": "Say red", "completion": "red", "level": 1}]
+    evaluation = {"data": {"a": rows, "b": rows[:2]}, "metrics": [hard]}
+    recipe = {"method": "a2c", "model": str(tiny()), "data": rows, "rewards": [hard], "eval": evaluation}
+    job = new_job(make_recipe(recipe))
+    names = Evaluator(job.method, job.sets["eval"]).names
+    assert [name for name in names if "hard" in name] == ["a/reward/hard", "a/hard", "b/reward/hard"]
+    said = capsys.readouterr().err
+    assert "The reward hard takes 'level', which no row of b has" in said and "no row of a" not in said
+
+
 def test_memory_does_not_grow_with_the_set(tiny):
     def peaks(count):
         rig = rig_of(tiny, [{**row, "notes": "x" * 4000} for row in chat_rows(count)], metrics="exact_match")
@@ -138,6 +154,7 @@ def test_memory_does_not_grow_with_the_set(tiny):
         ({"best": "f1", "metrics": "f1"}, "several sets. Choose one of: a/loss, .* b/f1"),
         ({"best": "a/f1"}, "not measured.* b/loss"),
         ({"metrics": "f1", "data": [{"text": "red cat sings"}]}, "f1 needs rows with a prompt"),
+        ({"metrics": [lambda level: 0]}, "takes 'level', which no row of a has.* all_references, prompt, "),
     ],
 )
 def test_a_wrong_metric_is_refused_before_weights_load(tiny, tmp_path, monkeypatch, evaluation, message):

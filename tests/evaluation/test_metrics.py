@@ -112,13 +112,29 @@ def test_a_function_gets_only_the_arguments_that_it_takes_and_may_skip_rows():
     assert measure(level_of, records) == {"level_of": 2}
 
 
+def test_a_function_may_be_async_and_gets_none_for_what_a_row_lacks():
+    async def hard(level, **others):
+        assert others == {"prompts": ["Q"], "completions": ["a"], "references": [None]}
+        return (value is None for value in level)
+
+    assert measure(hard, [{"prompt": "Q", "answer": "a", "references": []}]) == {"hard": 1}
+
+
 @pytest.mark.parametrize(
     ("function", "message"),
-    [(lambda completions: 0.5, "returned 0.5 for 1 completions"), (lambda nothing: [], "can take prompts")],
+    [
+        (lambda completions: 0.5, "returned 0.5, on 2 completions"),
+        (lambda completions: {0: 1, 1: 1}, "returned {0: 1, 1: 1}"),
+        (
+            lambda completions: map(int, completions),
+            "raised ValueError.* example 1 of dev.* can take prompts",
+        ),
+    ],
 )
 def test_a_broken_function_is_named(function, message):
-    with pytest.raises(TrainingError, match=f"metric lambda .*{message}"):
-        measure(function, [{"answer": "a"}])
+    records = [{"index": index, "source": "dev", "answer": text} for index, text in enumerate("7a")]
+    with pytest.raises(TrainingError, match=f"metric lambda {message}"):
+        find_metrics([function])["lambda"].statistics(records)
 
 
 def test_unknown_names_and_broken_patterns_are_refused():

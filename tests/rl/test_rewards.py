@@ -74,6 +74,11 @@ def test_a_function_may_change_its_arguments():
     assert rewards(turns)([record, record])[:, 0].tolist() == [2, 2]
 
 
+def test_a_function_in_a_file_is_logged_under_the_name_that_the_recipe_gives(tmp_path):
+    (tmp_path / "r.py").write_text("short, long = (lambda completions: [], lambda completions: [])")
+    assert rewards(f"{tmp_path}/r.py:short", f"{tmp_path}/r.py:long").names == ["short", "long"]
+
+
 def test_a_column_of_references_serves_a_row_without_an_answer():
     record = {"given": "Q", "answer": "four", "columns": {"references": ["4", "four"]}}
     assert rewards("F1")([record])[0, 0] == 1

@@ -48,6 +48,14 @@ def load_function(reference: str | Callable[..., Any], setting: str) -> Callable
     return function
 
 
+def function_name(reference: str | Callable[..., Any]) -> str:
+    """What a function's results are logged as."""
+    if isinstance(reference, str):
+        return reference.rpartition(":")[2]
+    function = getattr(reference, "func", reference)
+    return getattr(function, "__name__", type(function).__name__).strip("<>")
+
+
 def _load_file(path: Path) -> ModuleType:
     source = path.read_bytes()
     # Named by place and content, so that an edited file is run again and an unchanged one is not.

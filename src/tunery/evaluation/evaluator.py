@@ -8,8 +8,9 @@ from typing import Any
 
 import numpy as np
 
-from tunery.core.console import notice
+from tunery.core.console import notice, warn
 from tunery.core.errors import SettingError
+from tunery.core.functions import RowFunction
 from tunery.core.metric import Metric
 from tunery.core.types import Event, Example, Ids
 from tunery.devices.team import Team
@@ -18,6 +19,7 @@ from tunery.evaluation.tally import Tally
 from tunery.loop.executor import Executor
 from tunery.methods.base import Method
 from tunery.metrics import NEED_REFERENCES, find_metrics
+from tunery.metrics.functions import FunctionMetric
 from tunery.settings.loading import LIVE
 
 _CALL = 64
@@ -25,7 +27,7 @@ _CALL = 64
 _SAMPLES = 4
 _GLIMPSE = 64
 """The tokens of a sample answer that neither a metric nor the user asked for."""
-_INTERNAL = ("references", "repeat", "prompt_length")
+_INTERNAL = ("references", "repeat", "prompt_length", "source")
 
 Records = list[dict[str, Any]]
 
@@ -52,6 +54,9 @@ class Evaluator:
                     f"eval.metrics: {metric} needs rows with {needs}, and {', '.join(labelled)} has none "
                     f"under method {method.recipe.method}. Remove the metric, or give other data."
                 )
+        for key, found in (self._own | asked).items():
+            if isinstance(found, FunctionMetric):
+                self._check_columns(key, found.function, [n for n in labelled if key in self._measured[n]])
         self.names = [f"{name}/{metric}" for name in labelled for metric in self._measured[name]]
 
     def run(
@@ -79,7 +84,7 @@ class Evaluator:
                 samples = _Samples(_SAMPLES if recipe.eval.samples is None else recipe.eval.samples)
                 progress(done, total)
                 for inputs in self._chunks(executor, examples, generates):
-                    found = self._records(executor, examples, inputs, generates, samples)
+                    found = self._records(executor, name, inputs, generates, samples)
                     for start in range(0, len(inputs), _CALL):
                         called = inputs[start : start + _CALL]
                         records = [found[index] for indices in called for index in indices]
@@ -117,6 +122,24 @@ class Evaluator:
 
         return list(filter(possible, metrics))
 
+    def _check_columns(self, key: str, function: RowFunction, sets: Sequence[str]) -> None:
+        """A metric skips a set that lacks a column it takes. A reward cannot, being part of the total."""
+        lacking = {
+            name: column
+            for name in sets
+            for column in function.columns
+            if not any(column in example.info.get("columns", ()) for example in self.sets[name])
+        }
+        for name, column in lacking.items():
+            problem = f"{function.name} takes '{column}', which no row of {name} has"
+            if key in self._own:
+                warn(f"The reward {problem}. It gets None for each.")
+            elif len(lacking) < len(sets):
+                self._measured[name].remove(key)
+            else:
+                columns = (each for example in self.sets[name] for each in example.info.get("columns", ()))
+                raise SettingError(f"eval.metrics: {problem}. {function.offer(columns)}")
+
     def _chunks(
         self, executor: Executor, examples: Sequence[Example], generates: bool
     ) -> Iterator[list[list[int]]]:
@@ -131,16 +154,16 @@ class Evaluator:
     def _records(
         self,
         executor: Executor,
-        examples: Sequence[Example],
+        name: str,
         inputs: list[list[int]],
         generates: bool,
         samples: "_Samples",
     ) -> dict[int, dict[str, Any]]:
-        method, recipe = self.method, self.method.recipe
+        method, recipe, examples = self.method, self.method.recipe, self.sets[name]
         chunk = {index: examples[index] for indices in inputs for index in indices}
         scores = executor.map(method.score, list(chunk.values()))
         records = {
-            index: {"index": index, **example.info, **score}
+            index: {"index": index, "source": name, **example.info, **score}
             for (index, example), score in zip(chunk.items(), scores, strict=True)
         }
         prompts: dict[int, Ids] = {}

@@ -9,7 +9,7 @@ from typing import Any
 import numpy as np
 
 from tunery.core.errors import SettingError
-from tunery.core.imports import is_reference, load_function
+from tunery.core.imports import function_name, is_reference, load_function
 from tunery.core.metric import Metric
 from tunery.metrics import answers, overlap
 from tunery.metrics.functions import function_metric
@@ -49,8 +49,7 @@ def find_metrics(
     found: dict[str, Metric] = {}
     for item in wanted:
         if callable(item) or is_reference(item):
-            function = load_function(item, "eval.metrics")
-            name = item.rpartition(":")[2] if isinstance(item, str) else _name_of(item)
+            name, function = function_name(item), load_function(item, "eval.metrics")
             if name in found or name in reported:
                 raise SettingError(f"eval.metrics: two metrics are called '{name}'. Rename the function.")
             found[name] = function_metric(name, function)
@@ -86,11 +85,6 @@ def spelled(name: str) -> str | None:
     """The one of `NAMES` that differs from `name` only in case, dashes and underscores."""
     bare = partial(re.sub, "[-_]", "")
     return next((each for each in NAMES if bare(each.lower()) == bare(name.lower())), None)
-
-
-def _name_of(function: Callable[..., Any]) -> str:
-    function = getattr(function, "func", function)
-    return getattr(function, "__name__", type(function).__name__).strip("<>")
 
 
 def _known(name: str, setting: str, others: Sequence[str]) -> str:
