@@ -7,13 +7,15 @@ import os
 import signal
 import subprocess
 import sys
+import time
 from dataclasses import dataclass, field
 
 import numpy as np
 import pytest
+from filelock import FileLock
 from rich.console import Console
 
-from tunery.core.errors import DataError, StorageError
+from tunery.core.errors import DataError, SettingError, StorageError
 from tunery.core.types import Example, Tokens
 from tunery.data import cache
 from tunery.data import prepare as prepare_module
@@ -111,7 +113,7 @@ def test_the_account_has_every_row_with_exact_counts():
 def test_the_first_malformed_row_stops_the_run(bad, reason):
     with pytest.raises(DataError, match=rf"(?s)^train\.jsonl:9: {reason}.*--bad-rows skip"):
         prepare(Lines(["ab"] * 8 + bad + ["ab"] * 20), Letters(), bad_rows="fail")
-    assert [path.name for path in cache.cache_folder().rglob("*") if path.is_file()] in ([], ["lock"])
+    assert not list(cache.cache_folder().rglob("*.arrow*"))
 
 
 @pytest.mark.parametrize(
@@ -186,6 +188,44 @@ def test_an_unwritable_cache_names_the_variable_to_set(tmp_path, monkeypatch):
     monkeypatch.setenv("TUNERY_CACHE", str(tmp_path / "file" / "cache"))
     with pytest.raises(StorageError, match="Set TUNERY_CACHE"):
         prepare(Lines(["ab"]), Letters(), bad_rows="fail")
+
+
+def built(text, days_ago=0):
+    path = prepare(Lines([text]), Letters(), bad_rows="fail").path
+    for file in path.parent.iterdir() if days_ago else ():
+        os.utime(file, (time.time() - days_ago * 86400,) * 2)
+    return path
+
+
+def test_the_least_recently_used_stores_go_until_the_cache_fits(tmp_path, monkeypatch):
+    paths = [built(text, days) for text, days in [("aa", 9), ("bb", 8), ("cc", 7), ("dd", 6)]]
+    os.link(paths[1], tmp_path / "run.arrow")
+    monkeypatch.setenv("TUNERY_CACHE_LIMIT", str(3 * paths[0].stat().st_size))
+    built("aa")
+    paths.append(built("ee"))
+    assert [path.parent.exists() for path in paths] == [True, False, False, True, True]
+    assert texts_of(Store(tmp_path / "run.arrow")) == texts_of(Store(built("bb"))) == ["bb"]
+
+
+def test_what_is_recent_open_being_built_or_not_ours_is_never_evicted(monkeypatch):
+    held = prepare(Lines(["open"]), Letters(), bad_rows="fail")
+    recent, building, idle = built("new", 0.9), built("slow", 5), built("idle", 5)
+    assert built("open", 5) == held.path
+    foreign = idle.parent.with_name("mine") / "notes.txt"
+    foreign.parent.mkdir()
+    foreign.write_text("mine")
+    os.utime(foreign, (0, 0))
+    monkeypatch.setenv("TUNERY_CACHE_LIMIT", "0")
+    with FileLock(building.with_name("lock")):
+        last = built("last")
+    assert all(path.exists() for path in (recent, held.path, building, foreign, last))
+    assert not idle.exists()
+
+
+def test_a_limit_that_is_no_size_is_refused(monkeypatch):
+    monkeypatch.setenv("TUNERY_CACHE_LIMIT", "plenty")
+    with pytest.raises(SettingError, match="TUNERY_CACHE_LIMIT: 'plenty'"):
+        built("ab")
 
 
 def test_the_garbage_collector_is_left_as_it_was_even_after_an_error():

@@ -9,13 +9,18 @@ from contextlib import contextmanager, suppress
 from functools import cache
 from importlib.metadata import version
 from pathlib import Path
+from weakref import WeakSet
 
 from filelock import FileLock, Timeout
 
 from tunery.checkpoints.staging import staged, sweep
 from tunery.core.console import notice
 from tunery.core.errors import StorageError
+from tunery.data.eviction import evict, mark_used, size_limit
 from tunery.data.store import Store
+
+_OPEN: WeakSet[Store] = WeakSet()
+"""A run's first source must outlast the building of its others, however long they take."""
 
 
 def cache_folder() -> Path:
@@ -33,19 +38,23 @@ def cached(key: Sequence[str], name: str, files: Sequence[str], write: Callable[
     """
     folder = cache_folder() / "data" / _hash([_code_digest(), *key])
     target = folder / f"{_hash([name, *files])}.arrow"
+    limit = size_limit()
+    mark_used(folder)
     if store := _first_sound([target]):
+        _OPEN.add(store)
         return store
     with _locked(folder, name):
-        if store := _first_sound([target]):
-            return store
-        sweep(folder)
-        twin = _first_sound(sorted(folder.glob("*.arrow")))
-        with staged(target) as stage:
-            if twin:
-                twin.copy(stage, name, files)
-            else:
-                write(stage)
-    return Store(target)
+        if not _first_sound([target]):
+            sweep(folder)
+            twin = _first_sound(sorted(folder.glob("*.arrow")))
+            with staged(target) as stage:
+                if twin:
+                    twin.copy(stage, name, files)
+                else:
+                    write(stage)
+    _OPEN.add(store := Store(target))
+    evict(folder.parent, limit, keep={held.path.parent for held in _OPEN})
+    return store
 
 
 def _first_sound(paths: Sequence[Path]) -> Store | None:
