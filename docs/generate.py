@@ -44,7 +44,7 @@ def key_row(key, field):
     else:
         shown = "" if default in (None, [], {}) else code([as_plain(default)])
     if len(words := choices(field.annotation)) > 1:
-        meaning += f" One of {code(words)}."
+        meaning += f" {'Any' if default == [] else 'One'} of {code(words)}."
     return f"`{key}`", shown, meaning
 
 

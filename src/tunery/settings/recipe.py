@@ -49,7 +49,7 @@ class Eval(Section):
     data: dict[str, Source] = {}
     """A set to evaluate on, or several, as a list or by name."""
     holdout: Fraction | None = None
-    """The share of the training data to evaluate on instead of training on it."""
+    """The share of the training data to evaluate on instead. Default: up to 0.05 for text and mlm, else 0."""
     every: Every | None = None
     """Steps between evaluations, or 'epoch'. The untrained and the final model are always evaluated."""
     metrics: Many[Function] = []
@@ -96,7 +96,7 @@ class Training(Section):
     """The run folder. Default: a new folder in runs/."""
 
     max_length: Annotated[int, Field(ge=2)] | None = None
-    """The most tokens in a sequence. Default: the model's limit, up to 4096."""
+    """The most tokens in a sequence. Default: the model's limit, up to 4096 (text, T5: 1024; mlm: 512)."""
     long_rows: Literal["truncate", "drop", "fail"] = "truncate"
     """What happens to a row over max_length."""
     bad_rows: Literal["fail", "skip"] = "fail"
@@ -129,7 +129,7 @@ class Training(Section):
     seed: Annotated[int, Field(ge=0, lt=2**32)] = 0
     """Decides the order of examples, new weights, dropout and sampling."""
     lr: NonNegativeFloat | None = None
-    """The peak learning rate. Default: the method's own; for sft, 0.12 / hidden size up to 2e-4."""
+    """The peak learning rate. Default: by method; for sft, 0.12 / hidden size up to 2e-4 (LoRA: 2e-4)."""
     schedule: Literal["constant", "linear", "cosine"] = "cosine"
     """How the learning rate falls after the warm-up."""
     warmup: NonNegativeFloat = 0
@@ -147,7 +147,7 @@ class Training(Section):
     lora: Lora | None = None
     """Train a LoRA adapter. Default: all weights train."""
     quantize: Literal["4bit"] | None = None
-    """Hold the frozen weights in 4 bits under LoRA (QLoRA)."""
+    """4bit holds the frozen weights in 4 bits under LoRA (QLoRA)."""
     freeze: Many[str] = []
     """Weights that do not train, by name or pattern, such as wte or 'h.[0-3]'."""
     unfreeze: dict[PositiveInt, Many[str]] = {}
