@@ -99,6 +99,11 @@ def test_new_data_is_read_with_the_runs_columns_template_and_system_prompt(run, 
     assert not executors[0].weights.gradient.numel()
 
 
+def test_new_data_of_another_shape_is_refused_with_the_runs_way_of_reading(run):
+    with pytest.raises(tunery.TuneryError, match=r"read as the run's were \(columns: .*'ask'"):
+        tunery.evaluate(run, data=chat_rows(2))
+
+
 def test_any_model_is_scored_on_given_data(tiny, tmp_path, monkeypatch, capsys):
     monkeypatch.chdir(tmp_path)
     write_jsonl(tmp_path / "new.jsonl", ROWS)

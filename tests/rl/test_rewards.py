@@ -178,6 +178,8 @@ def test_every_checkpoint_is_scored_on_new_prompts_without_a_reference(tiny, tmp
     found = tunery.evaluate(run, checkpoint="all", data={"new": str(new)})
     assert [result["step"] for result in found] == [1, 2]
     assert found[1]["metrics"].keys() == {"new/reward", "new/reward/letters"}
+    first = json.loads((run.path / "predictions" / "step-2-new.jsonl").read_text().split("\n")[0])
+    assert " ".join(first) == "checkpoint set index line columns loss count prompt answer metrics"
     assert found[1]["metrics"] == approx(
         [event for event in run.metrics if event["event"] == "eval"][-1]["metrics"]
     )

@@ -27,7 +27,7 @@ _CALL = 64
 _SAMPLES = 4
 _GLIMPSE = 64
 """The tokens of a sample answer that neither a metric nor the user asked for."""
-_INTERNAL = ("references", "repeat", "prompt_length", "source")
+_INTERNAL = ("references", "repeat", "prompt_length", "source", "given", "continued", "correct")
 
 Records = list[dict[str, Any]]
 

@@ -10,13 +10,15 @@ from typing import Any
 from rich.progress import Progress
 
 from tunery.core.console import console, notice, warn
-from tunery.core.errors import ModelError, SettingError
+from tunery.core.errors import DataError, ModelError, SettingError
 from tunery.devices.brands import Device, open_device
 from tunery.evaluation.evaluator import Evaluator
 from tunery.run import predictions
+from tunery.run.folder import Run
 from tunery.run.job import Job
 from tunery.run.scoring import assemble_for_scoring
-from tunery.run.subjects import Subject, find_run, open_model, open_run
+from tunery.run.subjects import Subject, find_run, open_model, open_run, run_reading
+from tunery.settings.data import Reading
 from tunery.settings.loading import merge
 
 
@@ -65,7 +67,7 @@ def results(
         {}, {"eval.metrics" if key == "metrics" else key: value for key, value in settings.items()}
     )
     run, checkpoint = find_run(target, checkpoint)
-    job, subjects = open_run(run, checkpoint, settings) if run else open_model(os.fspath(target), settings)
+    job, subjects = _open(run, checkpoint, settings) if run else open_model(os.fspath(target), settings)
     evaluator = Evaluator(job.method, job.sets["eval"])
     device = open_device(job.recipe.device, job.recipe.precision)
     destination = predictions.destination(to, run)
@@ -82,6 +84,24 @@ def results(
                 warn(f"The untrained model is left out. {error}")
     notice(f"The predictions are in {destination}")
     return found
+
+
+def _open(run: Run, checkpoint: str | int, settings: dict[str, Any]) -> tuple[Job, list[Subject]]:
+    """New rows that cannot be read may be sound, and only laid out unlike the run's."""
+    saved = run.recipe | run_reading(run.recipe)
+    kept = [
+        key for key in Reading.model_fields if key not in (*settings, "system") and saved[key] is not None
+    ]
+    try:
+        return open_run(run, checkpoint, settings)
+    except DataError as error:
+        if not kept:
+            raise
+        used = "; ".join(f"{key}: {saved[key]}" for key in kept)
+        drop = " --format null drops the function." if "format" in kept else ""
+        raise DataError(
+            f"{error}\nNew rows are read as the run's were ({used}). Flags override that.{drop}"
+        ) from error
 
 
 def _score(

@@ -53,9 +53,11 @@ class ModelReward:
         self.name = label.casefold() if label else folder.name
         self._framing = Framing(self._tokenizer, recipe)
         self._limit = position_limit(self._config, self._tokenizer)
+        self._network: Any = None
 
     def load(self, device: Device) -> None:
-        self._network = load_frozen(self._ref, ClassifierNetwork, device, self._tokenizer)
+        if self._network is None:  # one evaluation may score many checkpoints
+            self._network = load_frozen(self._ref, ClassifierNetwork, device, self._tokenizer)
 
     @torch.no_grad()
     def __call__(
