@@ -1,4 +1,5 @@
 import json
+import sys
 
 import numpy as np
 import pytest
@@ -71,6 +72,7 @@ def test_rouge_equals_the_packages_and_reads_other_scripts():
     expected = {name: np.mean([score[name].fmeasure for score in scores]) for name in scores[0]}
     assert measure("rouge", records_of(ANSWERS, REFERENCES)) == pytest.approx(expected)
     assert scorer("rouge1")(["Кот спит", "猫が寝る"], ["кот ест", "猫が寝る"]) == [0.5, 1.0]
+    assert scorer("rouge1")(["दिन अच्छा।", "a_b ❤️"], ["दान अच्छा", "a b"]) == [0.5, 1.0]
 
 
 def test_token_f1_takes_the_best_reference_and_is_missing_without_one():
@@ -143,6 +145,24 @@ def test_unknown_names_and_broken_patterns_are_refused():
     with pytest.raises(SettingError, match="answer_pattern"):
         find_metrics(["exact_match"], "(")
     assert list(find_metrics(["loss", "distinct_2"], reported=["loss"])) == ["distinct-2"]
+
+
+def test_no_metric_takes_the_place_of_another_of_its_name():
+    def f1(completions):
+        return []
+
+    assert find_metrics(["F1"], reported=["f1"]) == {}  # a classifier's own
+    for wanted in ([f1, "f1"], ["f1", f1]):
+        with pytest.raises(SettingError, match="two metrics are called 'f1'"):
+            find_metrics(wanted)
+
+
+def test_a_functions_file_keeps_what_it_adds_to_the_import_path(tmp_path, monkeypatch):
+    monkeypatch.setattr("sys.path", before := list(sys.path))
+    expected = ["lib", *before]
+    (tmp_path / "mine.py").write_text("import sys\nsys.path.insert(0, 'lib')\nscore = lambda: []")
+    find_metrics([f"{tmp_path}/mine.py:score"])
+    assert sys.path == expected
 
 
 @pytest.mark.parametrize("metric", [ratio("x"), Metric(list, lambda rows: rows[:, 0].mean(), additive=False)])

@@ -63,12 +63,14 @@ def _load_file(path: Path) -> ModuleType:
     if name not in sys.modules:
         module = sys.modules[name] = ModuleType(name)
         module.__file__ = str(path.resolve())
-        sys.path.insert(0, str(path.resolve().parent))  # its neighbours import as they would in a script
+        folder = str(path.resolve().parent)
+        sys.path.insert(0, folder)  # its neighbours import as they would in a script
         try:
             exec(compile(source, module.__file__, "exec"), module.__dict__)
         except BaseException:
             del sys.modules[name]
             raise
         finally:
-            sys.path.pop(0)
+            if folder in sys.path:  # by value, as the file may have changed the path too
+                sys.path.remove(folder)
     return sys.modules[name]

@@ -12,7 +12,7 @@ from tunery.core.errors import SettingError
 from tunery.core.imports import function_name, is_reference, load_function
 from tunery.core.metric import Metric
 from tunery.metrics import answers, overlap
-from tunery.metrics.functions import function_metric
+from tunery.metrics.functions import FunctionMetric, function_metric
 
 _ROUGE = ("rouge1", "rouge2", "rougeL")
 NEED_REFERENCES = ("exact_match", "f1", "bleu", "chrf", *_ROUGE, "tool_call_match")
@@ -51,10 +51,12 @@ def find_metrics(
         if callable(item) or is_reference(item):
             name, function = function_name(item), load_function(item, "eval.metrics")
             if name in found or name in reported:
-                raise SettingError(f"eval.metrics: two metrics are called '{name}'. Rename the function.")
+                raise _named_twice(name)
             found[name] = function_metric(name, function)
-        elif item not in reported:
+        elif item not in reported and spelled(item) not in reported:
             for name in _ROUGE if item == "rouge" else [_known(item, "eval.metrics", ["rouge", *reported])]:
+                if isinstance(found.get(name), FunctionMetric):
+                    raise _named_twice(name)
                 found[name] = makers[name]()
     return found
 
@@ -85,6 +87,10 @@ def spelled(name: str) -> str | None:
     """The one of `NAMES` that differs from `name` only in case, dashes and underscores."""
     bare = partial(re.sub, "[-_]", "")
     return next((each for each in NAMES if bare(each.lower()) == bare(name.lower())), None)
+
+
+def _named_twice(name: str) -> SettingError:
+    return SettingError(f"eval.metrics: two metrics are called '{name}'. Rename the function.")
 
 
 def _known(name: str, setting: str, others: Sequence[str]) -> str:

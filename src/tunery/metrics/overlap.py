@@ -1,6 +1,7 @@
 """BLEU and chrF from sacrebleu, from 0 to 100, and ROUGE from rouge-score, from 0 to 1."""
 
 import re
+import unicodedata
 from collections.abc import Sequence
 from types import SimpleNamespace
 from typing import Any
@@ -10,7 +11,7 @@ from tunery.core.metric import Metric, Record
 from tunery.metrics.answers import best_of_references, texts
 
 _HAN_AND_KANA = "\u3040-\u30ff\u3400-\u9fff"
-_WORD = re.compile(rf"[{_HAN_AND_KANA}]|[^\W_{_HAN_AND_KANA}]+")
+_WORD = re.compile(rf"[{_HAN_AND_KANA}]|[^\W{_HAN_AND_KANA}][^ {_HAN_AND_KANA}]*")
 
 
 def bleu(single: bool) -> Metric:
@@ -45,7 +46,12 @@ def _corpus(metric: Any) -> Metric:
 
 
 def rouge(name: str) -> Metric:
-    # The package's tokenizer deletes all but a-z and digits. This one agrees with it on those.
-    words = SimpleNamespace(tokenize=lambda text: _WORD.findall(text.lower()))
+    words = SimpleNamespace(tokenize=_words)
     judge = require("rouge_score.rouge_scorer", "metrics").RougeScorer([name], tokenizer=words)
     return best_of_references(lambda answer, reference: judge.score(reference, answer)[name].fmeasure)
+
+
+def _words(text: str) -> list[str]:
+    """The package's tokenizer deletes all but a-z and digits. This one agrees with it on those."""
+    # Marks stay in their word: Indic scripts write vowels with them, and `\w` does not match them.
+    return _WORD.findall("".join(c if unicodedata.category(c)[0] in "LMN" else " " for c in text.lower()))
