@@ -61,7 +61,6 @@ def test_every_field_comes_back_by_index_and_by_iterating(tmp_path, monkeypatch,
 
     parts = [part for example in examples for part in example.parts]
     assert store.lengths().tolist() == [example.tokens for example in examples]
-    assert store.longest == max(map(len, parts))
     account = store.account
     assert (account.rows, account.kept, account.examples) == (80, 60, 60)
     assert (account.shape, account.bare_prompts, account.text_pairs) == ("chat", True, False)

@@ -212,7 +212,7 @@ def test_wrapped_blocks_each_have_the_special_tokens(prepared, many_cuts):
     store = prepared(text, "wordpiece", wrap=True)
     inner = [token for block in blocks(store) for token in block[1:-1]]
     assert inner == tokenizer_of("wordpiece").encode(text, add_special_tokens=False)
-    assert store.longest == 32
+    assert max(map(len, blocks(store))) == 32
     for part in (part for example in store for part in example.parts):
         assert (part.ids[0], part.ids[-1]) == (BOS, EOS)
         assert np.array_equal(part.weights, ~np.isin(part.ids, [BOS, EOS]))
@@ -227,7 +227,7 @@ def test_a_table_gives_a_document_per_row(prepared, tmp_path):
     assert texts(prepared(table, columns={"text": ["title", "label"]})) == ["A\n\n1</s>", "B\n\n0</s>"]
     store = prepared(table, format=lambda row: row["body"] if row["label"] == "0" else None)
     assert (texts(store), store.account.dropped[0]["line"]) == (["three</s>"], 2)
-    with pytest.raises(DataError, match=r"title, body, label.*--columns\.text"):
+    with pytest.raises(DataError, match=r"'title', 'body', 'label'.*--columns\.text"):
         prepared(table)
     with pytest.raises(DataError, match="no column 'bdy'"):
         prepared(table, columns={"text": "bdy"})
@@ -267,7 +267,7 @@ def test_a_file_of_blank_lines_is_refused(prepared):
 
 def test_a_tokenizer_without_an_end_token_names_the_settings(prepared):
     tokenizer = PreTrainedTokenizerFast(tokenizer_object=tokenizer_of("gpt2").backend_tokenizer)
-    with pytest.raises(SettingError, match=r"eos_token.*append_eos"):
+    with pytest.raises(SettingError, match=r"eos_token.*append-eos"):
         prepared("the cat", tokenizer)
 
 

@@ -97,6 +97,11 @@ def listing(names: Sequence[str]) -> str:
     return ", ".join(f"'{name}'" for name in names[:30]) + (", …" if len(names) > 30 else "")
 
 
+def assignment(roles: Mapping[str, Sequence[str]]) -> str:
+    """Each role with its columns, for the user to read."""
+    return ", ".join(f"{role}: {' + '.join(map(str, columns))}" for role, columns in roles.items())
+
+
 def flags(**roles: str) -> str:
     """The command line that gives these roles to these columns."""
     return " ".join(f"--columns.{role} {shlex.quote(str(name))}" for role, name in roles.items())

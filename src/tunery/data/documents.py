@@ -3,15 +3,14 @@
 from collections.abc import Iterator, Sequence
 
 from tunery.core.errors import DataError
-from tunery.core.imports import load_function
-from tunery.data.columns import Cells, Columns, flags, names_in
-from tunery.data.function_digest import function_digest
+from tunery.data.columns import Cells, Columns, flags, listing, names_in
+from tunery.data.formatting import Format, left_out
 from tunery.data.messages import RowError, as_text
 from tunery.data.pieces import Cutter, Piece
 from tunery.data.prepare import Chunk
 from tunery.data.rows import Dropped, Malformed, Row
-from tunery.data.shapes import ROLES, apply_format
-from tunery.data.whole_rows import encodable, formatted
+from tunery.data.shapes import ROLES
+from tunery.data.whole_rows import encodable
 from tunery.settings.data import Reading
 
 Batch = tuple[list[Piece], list[Dropped | Malformed]]
@@ -23,17 +22,17 @@ class Documents:
 
     def __init__(self, reading: Reading, unit: str) -> None:
         self._unit = unit
-        self._format = load_function(reading.format, "format") if reading.format else None
+        self._format = Format(reading)
         # A recipe's `columns` are meant for its tables, when it mixes those with text files.
         self._columns = Columns({"text": ROLES["text"]}, reading.columns if unit == "row" else None)
         self._column = ["text"]
-        self.settings = [unit, self._columns.given, self._format and function_digest(self._format)]
+        self.settings = [unit, self._columns.given, self._format.digest]
 
     def detect(self, rows: Sequence[Row]) -> str:
         via = " from `format`" if self._format else ""
         if self._unit != "row":
             return f"running text{via}, a document per {self._unit}"
-        names = names_in(formatted(self._format, rows))
+        names = names_in(self._format.tables(rows))
         if not names:
             return f"text{via}, a document per row"
         if found := self._columns.match(names):
@@ -46,7 +45,7 @@ class Documents:
                 f"there is no column '{absent[0]}'" if absent else "cannot tell which column is the text"
             )
             raise DataError(
-                f"{rows[0].file}: {problem}. The columns are {', '.join(map(str, names[:30]))}. "
+                f"{rows[0].file}: {problem}. The columns are {listing(names)}. "
                 f"Name one, as in {flags(text=names[0])}, or give a `format` function."
             )
         return f"text{via} (text: {' + '.join(map(str, self._column))}), a document per row"
@@ -95,9 +94,9 @@ class Documents:
             line = fields["text"].removesuffix("\n")
             fields, ending = {"text": line}, fields["text"][len(line) :]
         try:
-            value = apply_format(self._format, fields)
+            value = self._format(fields)
             if value is None:
-                return Dropped(row.file, row.line, "`format` returned None")
+                return left_out(row)
             if isinstance(value, dict):
                 name = " + ".join(map(str, self._column))
                 roles = {"text": self._column} if all(column in value for column in self._column) else {}

@@ -9,15 +9,14 @@ from typing import Any, ClassVar
 
 import numpy as np
 
-from tunery.core.errors import DataError, SettingError
-from tunery.core.imports import load_function
+from tunery.core.errors import DataError
 from tunery.core.types import Tokens
 from tunery.data.chat import Chat
-from tunery.data.columns import Cells, Columns, Roles, listing, names_in
-from tunery.data.function_digest import function_digest
+from tunery.data.columns import Cells, Columns, Roles, assignment, listing, names_in
+from tunery.data.formatting import Format, left_out
 from tunery.data.messages import Message, RowError, as_text, read_messages
 from tunery.data.rows import Detected, Dropped, Kept, Malformed, Row
-from tunery.data.shapes import ROLES, Conversation, apply_format, conversation
+from tunery.data.shapes import ROLES, Conversation, conversation
 from tunery.data.tokenizer import has_own_template
 from tunery.data.whole_rows import chat_fingerprint, encodable, without_template
 from tunery.settings.data import Source
@@ -55,8 +54,8 @@ class Framing:
         after = codec.continuation(before, joined, answered)
         if isinstance(prompt, str):
             before = codec.begin(before) if self._add_special else before
-            before = before or [self._end()]  # an answer's first token needs something to follow
-            after += [self._end()] if answer and self._append_eos and after[-1:] != [self._end()] else []
+            before = before or [codec.end()]  # an answer's first token needs something to follow
+            after += [codec.end()] if answer and self._append_eos and after[-1:] != [codec.end()] else []
         return _tokens(before, after), len(before)
 
     def frame_to_score(self, prompt: Prompt, answer: Message) -> tuple[Tokens, int]:
@@ -79,13 +78,12 @@ class Framing:
                 after = self.chat.tokenizer(
                     text_target=answer["content"], add_special_tokens=self._add_special, verbose=False
                 ).input_ids
-            after += [self._end()] if self._append_eos and self._end() not in after[-2:] else []
+            after += (
+                [self.chat.codec.end()]
+                if self._append_eos and self.chat.codec.end() not in after[-2:]
+                else []
+            )
         return replace(_tokens([start], after), context=np.array(context, np.int32))
-
-    def _end(self) -> int:
-        if self.chat.tokenizer.eos_token_id is None:
-            raise SettingError("The tokenizer has no end token. Give `eos_token` or --no-append-eos.")
-        return self.chat.tokenizer.eos_token_id
 
 
 def _tokens(before: list[int], after: list[int]) -> Tokens:
@@ -134,7 +132,7 @@ class FramedEncoder:
         assert recipe.max_length is not None
         self.framing, self.recipe, self.limit = Framing(tokenizer, recipe, start), recipe, recipe.max_length
         self._source, self._columns = source, Columns(self.roles, source.columns)
-        self._format = load_function(source.format, "format") if source.format else None
+        self._format = Format(source)
 
     def missing(self, roles: Mapping[str, list[str]]) -> str | None:
         """What to do if rows with these roles cannot be read."""
@@ -148,7 +146,7 @@ class FramedEncoder:
         raise NotImplementedError
 
     def fingerprint(self) -> str:
-        own = [type(self).__name__, self._format and function_digest(self._format), self.framing.start]
+        own = [type(self).__name__, self._format.digest, self.framing.start]
         return chat_fingerprint(self.framing.chat, self.recipe, self._source, *own)
 
     def detect(self, rows: Sequence[Row]) -> Detected:
@@ -167,8 +165,7 @@ class FramedEncoder:
             raise DataError(f"{rows[0].file}: {problem}. {has} Name one of those.")
         if remedy := self.missing(roles):
             raise DataError(f"{rows[0].file}: cannot find the {self.title}. {has} {remedy}")
-        listed = ", ".join(f"{role}: {' + '.join(map(str, columns))}" for role, columns in roles.items())
-        shape = f"{self.title} ({listed})"
+        shape = f"{self.title} ({assignment(roles)})"
         if self.framing.start is not None or not self.framing.chat.templates:
             return Detected(shape)
         if self.framing.own_template:
@@ -181,14 +178,14 @@ class FramedEncoder:
     def _encode(self, row: Row) -> Kept | Dropped | Malformed:
         try:
             if (fields := self._fields(row)) is None:
-                return Dropped(row.file, row.line, "`format` returned None")
+                return left_out(row)
             encodable(json.dumps(fields, ensure_ascii=False, default=str, skipkeys=True))
             return self.example(row, fields, self._cells(fields))
         except RowError as error:
             return Malformed(row.file, row.line, str(error))
 
     def _fields(self, row: Row) -> dict[str, Any] | None:
-        fields = apply_format(self._format, row.fields)
+        fields = self._format(row.fields)
         return {"text": fields} if isinstance(fields, str) else fields
 
     def _cells(self, fields: dict[str, Any]) -> Cells:

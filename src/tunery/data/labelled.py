@@ -10,16 +10,14 @@ from typing import Any
 import numpy as np
 
 from tunery.core.errors import DataError
-from tunery.core.imports import load_function
 from tunery.core.types import Example, Tokens
-from tunery.data.columns import Cells, Columns, flags, names_in
-from tunery.data.function_digest import function_digest
+from tunery.data.columns import Cells, Columns, assignment, flags, listing, names_in
+from tunery.data.formatting import Format, left_out
 from tunery.data.labels import Label, Task, read_label
 from tunery.data.messages import RowError, as_text
 from tunery.data.rows import Detected, Dropped, Kept, Malformed, Row
-from tunery.data.shapes import apply_format
 from tunery.data.tokenizer import Codec
-from tunery.data.whole_rows import encodable, formatted, json_safe, refuse_long
+from tunery.data.whole_rows import encodable, json_safe, refuse_long
 from tunery.settings.data import Source
 from tunery.settings.recipe import Recipe
 
@@ -80,7 +78,7 @@ class LabelledEncoder:
         assert recipe.max_length is not None
         self._tokenizer, self._recipe, self._expected = tokenizer, recipe, expected
         self._max_length = recipe.max_length
-        self._format = load_function(source.format, "format") if source.format else None
+        self._format = Format(source)
         self._columns = Columns(ROLES, source.columns)
         self._roles: dict[str, list[str]] = {}
         self._lock = threading.Lock()  # a call changes the tokenizer's truncation
@@ -89,12 +87,12 @@ class LabelledEncoder:
         tokenizer, recipe = self._tokenizer, self._recipe
         tokens = [Codec(tokenizer).fingerprint(), tokenizer.truncation_side, tokenizer.model_input_names]
         settings = [recipe.max_length, recipe.long_rows, recipe.add_special_tokens, repr(self._expected)]
-        reading = [self._columns.given, self._format and function_digest(self._format)]
+        reading = [self._columns.given, self._format.digest]
         return json.dumps(["labelled", tokens, settings, reading])
 
     def detect(self, rows: Sequence[Row]) -> Detected:
         self._tokenizer = copy.deepcopy(self._tokenizer)  # or its truncation would be saved with the model
-        tables = formatted(self._format, rows)
+        tables = self._format.tables(rows)
         if not tables:
             return Detected("rows from `format`")
         names = names_in(tables)
@@ -113,10 +111,10 @@ class LabelledEncoder:
             absent = self._columns.absent(names)
             problem = f"there is no column '{absent[0]}'" if absent else "cannot tell the text and the label"
             raise DataError(
-                f"{rows[0].file}: {problem}. The columns are {', '.join(map(str, names[:30]))}. Name them, "
+                f"{rows[0].file}: {problem}. The columns are {listing(names)}. Name them, "
                 f"as in {flags(text=names[0], label=names[-1])}, and a second text with --columns.text_pair."
             )
-        used = ", ".join(f"{role}: {' + '.join(map(str, roles[role]))}" for role in ROLES if role in roles)
+        used = assignment({role: roles[role] for role in ROLES if role in roles})
         pairs = "text_pair" in roles
         what = f"{'' if 'label' in roles else 'un'}labelled {'pairs' if pairs else 'texts'}"
         return Detected(f"{what} ({used})", text_pairs=pairs)
@@ -129,9 +127,9 @@ class LabelledEncoder:
     def _read(self, row: Row) -> _Read | Dropped | Malformed:
         try:
             read = {"text": row.fields["text"].removesuffix("\n")} if self._expected.lines else row.fields
-            fields = apply_format(self._format, read)
+            fields = self._format(read)
             if fields is None:
-                return Dropped(row.file, row.line, "`format` returned None")
+                return left_out(row)
             if isinstance(fields, str) or not self._roles:
                 raise RowError("`format` must return a row with a text and a label, such as {text, label}.")
             cells = Cells(

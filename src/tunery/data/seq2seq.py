@@ -10,7 +10,7 @@ import numpy as np
 
 from tunery.core.types import Example, Tokens
 from tunery.data.chat import Chat
-from tunery.data.function_digest import function_digest
+from tunery.data.formatting import left_out
 from tunery.data.messages import RowError
 from tunery.data.rows import Detected, Dropped, Kept, Malformed, Row
 from tunery.data.shapes import Conversation, Shapes
@@ -54,8 +54,7 @@ class Seq2SeqEncoder:
         self._lock = threading.Lock()  # a translation model's tokenizer changes its state for answers
 
     def fingerprint(self) -> str:
-        function = self._shapes.format and function_digest(self._shapes.format)
-        own = ["seq2seq", function, self._answers(["a"]), self._start, self._keep_columns]
+        own = ["seq2seq", self._shapes.format.digest, self._answers(["a"]), self._start, self._keep_columns]
         return chat_fingerprint(self._chat, self._recipe, self._source, *own)
 
     def detect(self, rows: Sequence[Row]) -> Detected:
@@ -76,7 +75,7 @@ class Seq2SeqEncoder:
         try:
             samples = self._shapes.read(row.fields)
             if samples is None:
-                return Dropped(row.file, row.line, "`format` returned None")
+                return left_out(row)
             turns = [turn for sample in samples for turn in self._turns(sample)]
         except RowError as error:
             return Malformed(row.file, row.line, str(error))

@@ -1,14 +1,13 @@
 """From a row of any known shape to a conversation, a text or ready-made ids. No tokenizer is involved."""
 
-import copy
 from collections import Counter
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
 from tunery.core.errors import DataError
-from tunery.core.imports import load_function
-from tunery.data.columns import Cells, Columns, flags, listing, names_in
+from tunery.data.columns import Cells, Columns, assignment, flags, listing, names_in
+from tunery.data.formatting import Format
 from tunery.data.messages import (
     REASONING_FIELDS,
     Message,
@@ -86,26 +85,6 @@ class _Shape:
     """Each required role, and its column."""
 
 
-def apply_format(function: Callable[..., Any] | None, fields: dict[str, Any]) -> dict[str, Any] | str | None:
-    """The row as the user's `format` leaves it: fields, a text, or None to drop it."""
-    if function is None:
-        return fields
-    try:
-        # The first rows are read twice, and it may edit its argument.
-        result = function(copy.deepcopy(fields))
-    except Exception as error:
-        raise RowError(
-            f"`format` raised {type(error).__name__}: {error}. Mend the function or the row."
-        ) from error
-    if isinstance(result, Mapping):
-        return dict(result)
-    if isinstance(result, list):
-        return {"messages": result}
-    if result is None or isinstance(result, str):
-        return result
-    raise RowError(f"`format` returned {type(result).__name__}. Return a row, messages, a text or None.")
-
-
 def conversation(
     messages: list[Message], cells: Cells, system: str | None, plain: bool = False
 ) -> Conversation:
@@ -125,19 +104,14 @@ class Shapes:
     """Reads one source's rows. `detect` settles one shape, so that a broken row cannot pass for another."""
 
     def __init__(self, reading: Reading) -> None:
-        self.format = load_function(reading.format, "format") if reading.format else None
+        self.format = Format(reading)
         self._columns = Columns(ROLES, reading.columns)
         self._system = reading.system
         self._shape: _Shape | None = None
 
     def detect(self, rows: Sequence[Row]) -> str:
         """Choose the shape that most of `rows` have, and describe it."""
-        formatted = []
-        for row in rows:
-            try:
-                formatted.append(apply_format(self.format, row.fields))
-            except RowError:
-                continue  # `read` reports it, with its line
+        formatted = self.format.sample(rows)
         tables = [fields for fields in formatted if isinstance(fields, dict)]
         via = " from `format`" if self.format else ""
         if not tables:
@@ -152,7 +126,7 @@ class Shapes:
 
     def read(self, fields: dict[str, Any]) -> list[Sample] | None:
         """What a row holds (several samples only with `instances`), or None if `format` drops it."""
-        row = apply_format(self.format, fields)
+        row = self.format(fields)
         if not isinstance(row, dict):
             return None if row is None else [row]
         if (shape := self._shape_of(row)) is None:
@@ -208,10 +182,9 @@ class Shapes:
             "input_ids": "ready-made ids",
             "text": "text",
         }[shape.kind]
-        listed = ", ".join(f"{role}: {' + '.join(map(str, columns))}" for role, columns in used.items())
         taken = {fold(name) for columns in used.values() for name in columns}
         unused = [name for name in names if fold(name) not in taken]
-        return f"{title} ({listed}" + (f"; not used: {listing(unused)})" if unused else ")")
+        return f"{title} ({assignment(used)}" + (f"; not used: {listing(unused)})" if unused else ")")
 
     def _no_shape(self, names: list[str]) -> str:
         has = f"The columns{' that `format` returns' if self.format else ''} are {listing(names) or 'none'}."

@@ -43,8 +43,6 @@ class Store(Sequence[Example]):
             self._starts = [0, *accumulate(self._index["sizes"])]
         except (OSError, ValueError, KeyError, TypeError) as error:
             raise StorageError(f"Cannot read the prepared data in {path}: {error}") from error
-        self.longest: int = self._index["longest"]
-        """The most tokens in one part."""
         self.name: str = self._index["account"]["name"]
         self.files: list[str] = self._index["files"]
 
@@ -117,7 +115,7 @@ class Writer:
         self._waiting_tokens = self._waiting_entries = 0
         self._sizes: list[int] = []
         self._noted: list[int] = []
-        self._tokens = self._trained_tokens = self._dropped = self._longest = 0
+        self._tokens = self._trained_tokens = self._dropped = 0
 
     def __enter__(self) -> Self:
         return self
@@ -126,10 +124,8 @@ class Writer:
         self._sink.close()
 
     def add(self, example: Example) -> None:
-        lengths = list(map(len, example.parts))
         self._examples.append(example)
-        self._lengths.append(sum(lengths))
-        self._longest = max([self._longest, *lengths])
+        self._lengths.append(example.tokens)
         self._waiting_tokens += self._lengths[-1]
         self._waiting_entries += len(example.parts)
         if self._waiting_tokens >= _BATCH_TOKENS or self._waiting_entries >= _BATCH_ENTRIES:
@@ -154,7 +150,7 @@ class Writer:
             "trained_tokens": self._trained_tokens,
         }
         # Arrow fixes a file's own metadata before its first batch, so the totals go on an empty last one.
-        index = {"sizes": self._sizes, "noted": self._noted, "longest": self._longest}
+        index = {"sizes": self._sizes, "noted": self._noted}
         _write(self._file, _encode([], []), {**index, "account": account, "files": list(files)})
         self._file.close()
 

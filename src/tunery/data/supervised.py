@@ -7,10 +7,9 @@ from typing import Any
 
 import numpy as np
 
-from tunery.core.errors import SettingError
 from tunery.core.types import Example, Tokens
 from tunery.data.chat import Chat
-from tunery.data.function_digest import function_digest
+from tunery.data.formatting import left_out
 from tunery.data.messages import Message, RowError
 from tunery.data.rows import Detected, Dropped, Kept, Malformed, Row
 from tunery.data.shapes import Conversation, Pretokenized, Sample, Shapes
@@ -52,7 +51,7 @@ class SupervisedEncoder:
         self._shapes = Shapes(source)
         self._recipe, self._source, self._keep_columns = recipe, source, keep_columns
         self._max_length = recipe.max_length
-        self._own = ["supervised", self._shapes.format and function_digest(self._shapes.format), keep_columns]
+        self._own = ["supervised", self._shapes.format.digest, keep_columns]
         self._own_template = has_own_template(tokenizer)
         self._eos, self._vocabulary = tokenizer.eos_token_id, len(tokenizer)
 
@@ -102,7 +101,7 @@ class SupervisedEncoder:
         try:
             samples = self._shapes.read(row.fields)
             if samples is None:
-                return Dropped(row.file, row.line, "`format` returned None")
+                return left_out(row)
             plans = [plan for sample in samples if (plan := self._plan(sample))]
             for text in _texts(plans):
                 encodable(text)
@@ -180,9 +179,7 @@ class SupervisedEncoder:
             if document and text[-len(codec.after) :] != codec.after:
                 text = text + codec.after
         if self._recipe.append_eos and text[-1:] != [self._eos]:
-            if self._eos is None:
-                raise SettingError("The tokenizer has no end token. Give `eos_token` or --no-append-eos.")
-            text = [*text, self._eos]
+            text = [*text, codec.end()]
         return prompt, text
 
     def _fit(self, row: Row, parts: list[_Part]) -> Kept | Dropped:

@@ -54,11 +54,7 @@ class TextEncoder:
                 f"max_length ({self._max_length}) leaves no room between the special tokens. Raise it."
             )
         if recipe.append_eos and not wrap and self._after[-1:] != [tokenizer.eos_token_id]:
-            if tokenizer.eos_token_id is None:
-                raise SettingError(
-                    "The tokenizer has no end token. Give an `eos_token`, or turn off `append_eos`."
-                )
-            self._after = [*self._after, tokenizer.eos_token_id]
+            self._after = [*self._after, self._codec.end()]
 
     def fingerprint(self) -> str:
         layout = [self._max_length, self._wrap, self._before, self._after]

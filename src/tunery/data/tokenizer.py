@@ -114,6 +114,11 @@ class Codec:
             return [self.tokenizer.encode(text, add_special_tokens=False) for text in texts]
         return [item.ids for item in self._backend.encode_batch_fast(list(texts), add_special_tokens=False)]
 
+    def end(self) -> int:
+        if self.tokenizer.eos_token_id is None:
+            raise SettingError("The tokenizer has no end token. Give `eos_token` or --no-append-eos.")
+        return self.tokenizer.eos_token_id
+
     def begin(self, ids: list[int]) -> list[int]:
         """`ids` after the tokenizer's opening tokens, unless the text brought its own."""
         return ids if ids[: len(self.before)] == self.before else self.before + ids

@@ -2,15 +2,12 @@
 
 import hashlib
 import json
-from collections.abc import Callable, Iterable
-from contextlib import suppress
 from typing import Any
 
 from tunery.core.errors import DataError
 from tunery.data.chat import Chat
 from tunery.data.messages import RowError
-from tunery.data.rows import Detected, Dropped, Malformed, Row
-from tunery.data.shapes import apply_format
+from tunery.data.rows import Detected, Dropped, Row
 from tunery.settings.data import Source
 from tunery.settings.recipe import Recipe
 
@@ -31,16 +28,6 @@ def without_template(shape: str, bare: bool, chat: Chat) -> Detected:
         return Detected(f"{shape}, joined as they are, as the model has no chat template", bare_prompts=True)
     shown = f"User: …\\nAssistant: …{chat.tokenizer.eos_token or ''}"
     return Detected(f"{shape}, as '{shown}', since the model has no chat template")
-
-
-def formatted(function: Callable[..., Any] | None, rows: Iterable[Row | Malformed]) -> list[dict[str, Any]]:
-    """The fields of the rows that `format` can read. The others are reported when they are encoded."""
-    tables = []
-    for row in rows:
-        with suppress(RowError):
-            if isinstance(row, Row) and isinstance(fields := apply_format(function, row.fields), dict):
-                tables.append(fields)
-    return tables
 
 
 def encodable(text: str) -> str:

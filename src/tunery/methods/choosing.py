@@ -5,12 +5,11 @@ from itertools import islice
 
 from transformers import PreTrainedConfig
 
-from tunery.core.imports import load_function
 from tunery.data import labelled, shapes
-from tunery.data.columns import Columns
+from tunery.data.columns import Columns, names_in
+from tunery.data.formatting import Format
 from tunery.data.messages import fold
 from tunery.data.readers import Opened
-from tunery.data.whole_rows import formatted
 from tunery.models.classifier import has_head
 from tunery.models.encoder import is_encoder
 from tunery.settings.recipe import MethodName, Recipe
@@ -32,9 +31,8 @@ def choose_method(
             return "mlm", "the data is running text and the model is a masked one"
         return "text", "the data is running text"
     source = table.source
-    function = load_function(source.format, "format") if source.format else None
-    rows = formatted(function, islice(table.rows(), _SAMPLE_ROWS))
-    names = list(dict.fromkeys(name for row in rows for name in row))
+    rows = Format(source).tables(islice(table.rows(), _SAMPLE_ROWS))
+    names = names_in(rows)
     given = {fold(role) for role in source.columns or {}}
     columns = {fold(name) for name in names}
 

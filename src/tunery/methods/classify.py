@@ -129,11 +129,8 @@ class Classify(Method):
         config.problem_type = _PROBLEM_TYPES[task.kind]
         if not is_encoder(config):  # the stock decoder finds each text's end by it
             config.get_text_config().pad_token_id = self.tokenizer.pad_token_id
-        settled: dict[str, Any] = {"task": task.kind, "labels": list(task.labels)}
-        if recipe.lora:
-            layers = dict.fromkeys([*recipe.lora.train, *head_layers(config, recipe.trust_remote_code)])
-            settled["lora"] = recipe.lora.model_copy(update={"train": list(layers)})
-        self.recipe = recipe.model_copy(update=settled)
+        settled = {"task": task.kind, "labels": list(task.labels)}
+        self.recipe = training_head(recipe.model_copy(update=settled), config)
 
     def _detect(self, train: Mapping[str, Store]) -> Task:
         recipe = self.recipe
@@ -186,6 +183,14 @@ class Classify(Method):
 
     def metrics(self) -> dict[str, Metric]:
         return super().metrics() | label_metrics(self.objective.task)
+
+
+def training_head(recipe: Recipe, config: PreTrainedConfig) -> Recipe:
+    """The recipe with the head among the layers that an adapter leaves trainable."""
+    if not recipe.lora:
+        return recipe
+    layers = dict.fromkeys([*recipe.lora.train, *head_layers(config, recipe.trust_remote_code)])
+    return recipe.model_copy(update={"lora": recipe.lora.model_copy(update={"train": list(layers)})})
 
 
 def _own_task(config: PreTrainedConfig) -> Task:

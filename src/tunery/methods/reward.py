@@ -20,10 +20,11 @@ from tunery.data.prepare import prepare
 from tunery.data.store import Store
 from tunery.data.tokenizer import with_plain_template
 from tunery.methods.base import Method
+from tunery.methods.classify import training_head
 from tunery.methods.rl.policy import without_dropout
 from tunery.methods.rl.preferences import PAIR_METRICS, Preference
 from tunery.models.batch import Batch
-from tunery.models.classifier import ClassifierNetwork, head_layers
+from tunery.models.classifier import ClassifierNetwork
 from tunery.models.encoder import is_encoder
 from tunery.models.loading import ModelRef
 from tunery.settings.data import Source
@@ -40,10 +41,7 @@ class RewardModel(Method):
                 "model: a reward model has one output. Load the live model with "
                 "AutoModelForSequenceClassification and num_labels=1, or give its name."
             )
-        if recipe.lora:
-            layers = dict.fromkeys([*recipe.lora.train, *head_layers(config, recipe.trust_remote_code)])
-            recipe = recipe.model_copy(update={"lora": recipe.lora.model_copy(update={"train": [*layers]})})
-        super().__init__(without_dropout(recipe), tokenizer, config)
+        super().__init__(without_dropout(training_head(recipe, config)), tokenizer, config)
 
     @classmethod
     def variant(cls, config: PreTrainedConfig) -> type[Method]:
