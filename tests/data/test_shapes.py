@@ -4,7 +4,7 @@ import pytest
 from masking import assistant, call, encode, encoder, example, rows, system, tool, trained, user
 
 from tunery.core.errors import DataError, SettingError
-from tunery.data.messages import RowError
+from tunery.data.messages import RowError, is_messages
 from tunery.data.rows import Dropped, Kept, Malformed
 from tunery.data.shapes import Shapes
 from tunery.settings.data import Reading
@@ -15,6 +15,18 @@ ASKED = [user("red\n\nblue"), assistant("cat")]
 def read(record, **settings):
     shapes = Shapes(Reading(**settings))
     return shapes.detect(rows(record)), shapes.read(record)
+
+
+def test_a_prompt_and_a_completion_may_be_messages_as_json_text():
+    _, (chat,) = read({"prompt": json.dumps(ASKED[:1]), "completion": json.dumps(ASKED[1:])})
+    assert (said(chat), chat.plain) == (ASKED, False)
+
+
+@pytest.mark.parametrize("text", ['[{"name": "Ann", "role": "user"}]', '[{"from": "Rome", "value": 3}]'])
+def test_json_text_that_is_no_chat_stays_text(text):
+    assert not is_messages(text)
+    _, (chat,) = read({"prompt": text, "completion": json.dumps(ASKED)})
+    assert said(chat) == [user(text), assistant(json.dumps(ASKED))]
 
 
 def said(sample):

@@ -1,7 +1,6 @@
 """What pairs and prompts have in common: reading a row's prompt, and putting it before an answer."""
 
 import json
-import threading
 from collections.abc import Mapping, Sequence
 from contextlib import suppress
 from dataclasses import replace
@@ -14,7 +13,7 @@ from tunery.core.types import Tokens
 from tunery.data.chat import Chat
 from tunery.data.columns import Cells, Columns, Roles, assignment, listing, names_in
 from tunery.data.formatting import Format, left_out
-from tunery.data.messages import Message, RowError, as_text, read_messages
+from tunery.data.messages import Message, RowError, as_text, is_messages, read_messages
 from tunery.data.rows import Detected, Dropped, Kept, Malformed, Row
 from tunery.data.shapes import ROLES, Conversation, conversation
 from tunery.data.tokenizer import has_own_template
@@ -35,8 +34,7 @@ class Framing:
     def __init__(self, tokenizer: Any, recipe: Recipe, start: int | None = None) -> None:
         self.chat, self.start = Chat(tokenizer, recipe.template_args, recipe.date), start
         self.own_template = has_own_template(tokenizer)
-        self._add_special, self._append_eos = recipe.add_special_tokens, recipe.append_eos
-        self._lock = threading.Lock()  # a translation model's tokenizer changes its state for answers
+        self._recipe = recipe
 
     def frame(self, prompt: Prompt, answer: Message | None) -> tuple[Tokens, int]:
         """The sequence, with weight on the answer, and how many of its ids come before the answer."""
@@ -53,9 +51,10 @@ class Framing:
         before, joined = codec.encode([asked, asked + answered])
         after = codec.continuation(before, joined, answered)
         if isinstance(prompt, str):
-            before = codec.begin(before) if self._add_special else before
+            before = codec.begin(before) if self._recipe.add_special_tokens else before
             before = before or [codec.end()]  # an answer's first token needs something to follow
-            after += [codec.end()] if answer and self._append_eos and after[-1:] != [codec.end()] else []
+            if answer and self._recipe.append_eos and after[-1:] != [codec.end()]:
+                after += [codec.end()]
         return _tokens(before, after), len(before)
 
     def frame_to_score(self, prompt: Prompt, answer: Message) -> tuple[Tokens, int]:
@@ -72,17 +71,8 @@ class Framing:
 
     def _two_sided(self, prompt: Prompt, answer: Message | None, start: int) -> Tokens:
         chat = as_chat(prompt)
-        context, after = self.chat.prompt_ids(chat.messages, chat.tools, chat.template_args), []
-        if answer:
-            with self._lock:
-                after = self.chat.tokenizer(
-                    text_target=answer["content"], add_special_tokens=self._add_special, verbose=False
-                ).input_ids
-            after += (
-                [self.chat.codec.end()]
-                if self._append_eos and self.chat.codec.end() not in after[-2:]
-                else []
-            )
+        context = self.chat.prompt_ids(chat.messages, chat.tools, chat.template_args)
+        after = self.chat.codec.answers([answer["content"]], self._recipe)[0] if answer else []
         return replace(_tokens([start], after), context=np.array(context, np.int32))
 
 
@@ -108,14 +98,6 @@ def as_chat(prompt: Prompt) -> Conversation:
 def flat_text(prompt: Prompt) -> str:
     """For a model that takes no chats."""
     return prompt if isinstance(prompt, str) else "\n\n".join(m["content"] for m in prompt.messages)
-
-
-def is_messages(value: Any) -> bool:
-    """Whether a cell holds a list of messages, perhaps as JSON text."""
-    if isinstance(value, str) and value.startswith("[") and ('"role"' in value or '"from"' in value):
-        with suppress(ValueError):
-            value = json.loads(value)
-    return isinstance(value, list | tuple) and bool(value) and isinstance(value[0], Mapping)
 
 
 def assistant(text: str) -> Message:
@@ -146,7 +128,9 @@ class FramedEncoder:
         raise NotImplementedError
 
     def fingerprint(self) -> str:
-        own = [type(self).__name__, self._format.digest, self.framing.start]
+        own: list[Any] = [type(self).__name__, self._format.digest, self.framing.start]
+        if self.framing.start is not None:
+            own += self.framing.chat.codec.answers(["a"], self.recipe)  # it shows the target language
         return chat_fingerprint(self.framing.chat, self.recipe, self._source, *own)
 
     def detect(self, rows: Sequence[Row]) -> Detected:

@@ -4,6 +4,7 @@ import json
 import math
 import reprlib
 from collections.abc import Mapping
+from contextlib import suppress
 from typing import Any
 
 from tunery.core.errors import DataError
@@ -71,6 +72,16 @@ def as_object(value: Any, field: str) -> dict[str, Any]:
     if not isinstance(value, Mapping):
         raise wrong_type(value, field, "an object")
     return {fold(key): item for key, item in value.items() if item is not None}
+
+
+def is_messages(value: Any) -> bool:
+    """Whether a cell holds a list of messages. JSON text may be about anything, so it must read as a chat."""
+    if isinstance(value, str) and value.startswith("[") and ('"role"' in value or '"from"' in value):
+        with suppress(ValueError, RecursionError, RowError):
+            first = as_object(json.loads(value)[0], "")
+            says = not first.keys().isdisjoint(("content", "value", "text", "tool_calls", "function_call"))
+            return says and fold(first.get("role", first.get("from"))) in _ROLE_OF
+    return isinstance(value, list | tuple) and bool(value) and isinstance(value[0], Mapping)
 
 
 def read_messages(value: Any, field: str = "messages") -> list[Message]:

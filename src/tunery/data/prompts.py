@@ -15,10 +15,9 @@ from tunery.data.framing import (
     assistant,
     cut,
     flat_text,
-    is_messages,
     longest_side,
 )
-from tunery.data.messages import Message, RowError, as_text, read_messages
+from tunery.data.messages import Message, RowError, as_text, is_messages, read_messages
 from tunery.data.rows import Dropped, Kept, Row
 from tunery.data.shapes import ROLES
 from tunery.data.whole_rows import json_safe, refuse_long

@@ -2,7 +2,6 @@
 
 import copy
 import json
-import threading
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
@@ -49,12 +48,12 @@ class Seq2SeqEncoder:
     ) -> None:
         assert recipe.max_length is not None
         self._chat, self._shapes = Chat(tokenizer, recipe.template_args, recipe.date), Shapes(source)
-        self._tokenizer, self._recipe, self._max_length = tokenizer, recipe, recipe.max_length
+        self._recipe, self._max_length = recipe, recipe.max_length
         self._source, self._start, self._keep_columns = source, start, keep_columns
-        self._lock = threading.Lock()  # a translation model's tokenizer changes its state for answers
 
     def fingerprint(self) -> str:
-        own = ["seq2seq", self._shapes.format.digest, self._answers(["a"]), self._start, self._keep_columns]
+        answer = self._chat.codec.answers(["a"], self._recipe)  # it shows the target language
+        own = ["seq2seq", self._shapes.format.digest, answer, self._start, self._keep_columns]
         return chat_fingerprint(self._chat, self._recipe, self._source, *own)
 
     def detect(self, rows: Sequence[Row]) -> Detected:
@@ -65,7 +64,8 @@ class Seq2SeqEncoder:
         read = [self._read(row) for row in rows]
         turns = [turn for found in read if isinstance(found, list) for turn in found]
         prompts = self._chat.codec.encode([turn.prompt for turn in turns])
-        encoded = zip(prompts, self._answers([turn.answer for turn in turns]), strict=True)
+        answers = self._chat.codec.answers([turn.answer for turn in turns], self._recipe)
+        encoded = zip(prompts, answers, strict=True)
         return [
             self._fit(row, found, [next(encoded) for _ in found]) if isinstance(found, list) else found
             for row, found in zip(rows, read, strict=True)
@@ -98,15 +98,6 @@ class Seq2SeqEncoder:
                 prompt = self._chat.render(chat.messages[:place], None, True, chat.template_args)
                 turns.append(_Turn(encodable(prompt), encodable(message["content"]), weight))
         return turns[-1:] if self._recipe.train_on == "last" else turns
-
-    def _answers(self, texts: list[str]) -> list[list[int]]:
-        if not texts:
-            return []
-        with self._lock:
-            special = self._recipe.add_special_tokens
-            answers = self._tokenizer(text_target=texts, add_special_tokens=special, verbose=False).input_ids
-        eos = self._tokenizer.eos_token_id if self._recipe.append_eos else None
-        return [ids if eos is None or eos in ids[-2:] else [*ids, eos] for ids in answers]
 
     def _fit(
         self, row: Row, turns: list[_Turn], encoded: list[tuple[list[int], list[int]]]

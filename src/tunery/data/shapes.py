@@ -1,7 +1,7 @@
 """From a row of any known shape to a conversation, a text or ready-made ids. No tokenizer is involved."""
 
 from collections import Counter
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -17,6 +17,7 @@ from tunery.data.messages import (
     as_object,
     as_text,
     fold,
+    is_messages,
     read_messages,
     read_tools,
     wrong_type,
@@ -142,7 +143,9 @@ class Shapes:
         if shape.kind == "instances":
             return [conversation(messages, cells, self._system) for messages in _instances(cells)]
         named = self._columns.spelled | {fold(cells.name(role)) for role in ("prompt", "completion")}
-        bare = {"prompt", "completion"} <= named and not any(isinstance(value, list) for value in values)
+        bare = {"prompt", "completion"} <= named and not (
+            is_messages(values[0]) or _answers_are_listed(cells)
+        )
         return [conversation(_pair(cells), cells, self._system, bare and not cells.get("reasoning"))]
 
     def _shape_of(self, row: dict[str, Any]) -> _Shape | None:
@@ -202,11 +205,15 @@ class Shapes:
         )
 
 
-def _side(cells: Cells, role: str, speaker: str) -> list[Message]:
-    value = cells.get(role)
-    if isinstance(value, list) and value and isinstance(value[0], Mapping):
-        return read_messages(value, cells.name(role))
-    return [{"role": speaker, "content": as_text(value, cells.name(role))}]
+def _answers_are_listed(cells: Cells) -> bool:
+    """After a plain prompt, JSON text is what the model should write, even if it looks like a chat."""
+    value = cells.get("completion")
+    return is_messages(value) and (not isinstance(value, str) or is_messages(cells.get("prompt")))
+
+
+def _side(cells: Cells, role: str, speaker: str, listed: bool) -> list[Message]:
+    value, name = cells.get(role), cells.name(role)
+    return read_messages(value, name) if listed else [{"role": speaker, "content": as_text(value, name)}]
 
 
 def _ask(instruction: str, extra: str) -> Message:
@@ -220,11 +227,12 @@ def _pair(cells: Cells) -> list[Message]:
             raise wrong_type(pair, cells.name("history"), "made of [question, answer] pairs")
         for role, text in zip(("user", "assistant"), pair, strict=True):
             history.append({"role": role, "content": as_text(text, cells.name("history"))})
+    asked = _side(cells, "prompt", "user", is_messages(cells.get("prompt")))
     # Answers inside the prompt are context: only the completion is trained.
-    prompt = [{**message, "weight": 0.0} for message in _side(cells, "prompt", "user")]
+    prompt = [{**message, "weight": 0.0} for message in asked]
     if extra := cells.optional_text("input"):
         prompt[-1]["content"] = _ask(prompt[-1]["content"], extra)["content"]
-    completion = _side(cells, "completion", "assistant")
+    completion = _side(cells, "completion", "assistant", _answers_are_listed(cells))
     if reasoning := cells.optional_text("reasoning"):
         completion[-1].setdefault("reasoning_content", reasoning)
     return history + prompt + completion

@@ -3,6 +3,7 @@
 import copy
 import hashlib
 import json
+import threading
 from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
@@ -101,6 +102,7 @@ class Codec:
     def __init__(self, tokenizer: Any) -> None:
         self.tokenizer = tokenizer
         self.before, self.after = _added_around(tokenizer)
+        self._lock = threading.Lock()  # a translation model's tokenizer changes its state for answers
         self._backend: Tokenizer | None = None
         if hasattr(tokenizer, "backend_tokenizer"):
             # Our own copy, as the original keeps the padding and truncation of whoever called it last.
@@ -111,8 +113,20 @@ class Codec:
     def encode(self, texts: Sequence[str]) -> list[list[int]]:
         """The ids of each text, with nothing added."""
         if self._backend is None:
-            return [self.tokenizer.encode(text, add_special_tokens=False) for text in texts]
+            with self._lock:
+                return [self.tokenizer.encode(text, add_special_tokens=False) for text in texts]
         return [item.ids for item in self._backend.encode_batch_fast(list(texts), add_special_tokens=False)]
+
+    def answers(self, texts: list[str], recipe: Recipe) -> list[list[int]]:
+        """The ids that an encoder-decoder learns to write for each text."""
+        if not texts:
+            return []
+        with self._lock:
+            found = self.tokenizer(
+                text_target=texts, add_special_tokens=recipe.add_special_tokens, verbose=False
+            )
+        eos = self.tokenizer.eos_token_id if recipe.append_eos else None
+        return [ids if eos is None or eos in ids[-2:] else [*ids, eos] for ids in found.input_ids]
 
     def end(self) -> int:
         if self.tokenizer.eos_token_id is None:
