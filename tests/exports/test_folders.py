@@ -86,7 +86,7 @@ def test_any_checkpoint_of_a_moved_run_is_exported_without_its_base(trained, bas
     assert not (tmp_path / "out" / "state").exists()
 
 
-@pytest.mark.parametrize(("name", "dtype"), [("bf16", torch.bfloat16), ("f16", torch.float16)])
+@pytest.mark.parametrize(("name", "dtype"), [("bf16", torch.bfloat16), ("fp16", torch.float16)])
 def test_weights_are_written_in_the_chosen_type(lora_run, tmp_path, name, dtype):
     folder = tunery.export(lora_run, tmp_path / "out", dtype=name)
     assert {tensor.dtype for tensor in load_file(folder / "model.safetensors").values()} == {dtype}

@@ -42,7 +42,7 @@ def test_the_file_has_the_training_template_and_stop_tokens(trained, base, new_e
 @pytest.mark.parametrize("family", ["llama", "qwen2"])
 def test_transformers_reads_the_same_model_and_prompt_ids(trained, base, tmp_path, family):
     run = trained(base(family))
-    tunery.export(run, tmp_path / "out.gguf", dtype="f32")
+    tunery.export(run, tmp_path / "out.gguf", dtype="fp32")
     chat, results = [{"role": "user", "content": AWKWARD}], []
     for source, options in ((tmp_path, {"gguf_file": "out.gguf"}), (run.model, {})):
         ids = AutoTokenizer.from_pretrained(source, **options).apply_chat_template(chat).input_ids
@@ -171,7 +171,7 @@ def test_llama_cpp_gives_the_same_prompt_ids_and_probabilities(trained, base, tm
 
 
 @needs_llama_cpp
-@pytest.mark.parametrize(("family", "dtype"), [("llama", "f16"), ("llama3", "q8_0"), ("qwen2", "q8_0")])
+@pytest.mark.parametrize(("family", "dtype"), [("llama", "fp16"), ("llama3", "q8_0"), ("qwen2", "q8_0")])
 def test_llama_cpp_gives_the_trained_answer_and_stops(trained, base, new_end, tmp_path, family, dtype):
     run = trained(base(family), lora={"rank": 8, "train": []}, **new_end)
     with llama_server(tunery.export(run, tmp_path / "out.gguf", dtype=dtype)) as post:

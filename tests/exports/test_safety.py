@@ -20,7 +20,7 @@ def contents(folder):
     [
         (
             lambda model, _: model.model.norm.weight.data.mul_(1.001),
-            "logits differ by .*, and f32 allows 1e-04",
+            "logits differ by .*, and fp32 allows 1e-04",
         ),
         (lambda model, _: model.model.norm.weight.data.fill_(torch.nan), "logits differ by nan"),
         (lambda _, tokenizer: setattr(tokenizer, "chat_template", "{{ messages }}"), "other prompt ids"),
@@ -110,7 +110,7 @@ def test_the_run_is_never_written_to(lora_run, tmp_path):
     ("options", "message"),
     [
         ({"format": "onnx"}, "one of: hf, adapter, gguf"),
-        ({"dtype": "q8_0"}, "hf format takes f32, bf16, f16"),
+        ({"dtype": "q8_0"}, "hf format takes fp32, bf16, fp16"),
         ({"checkpoint": 7}, r"It has steps \[2\]"),
     ],
 )

@@ -115,7 +115,7 @@ def _parser(arguments: Sequence[str], every_command: bool = False) -> Parser:
     flag("--to", type=Path, required=True, metavar="PATH", help="where to write")
     flag("--checkpoint", default="best", metavar="best|last|STEP", help="default: best")
     flag("--format", choices=("hf", "adapter", "gguf"), help="default: gguf if PATH ends so, else hf")
-    flag("--dtype", choices=("f32", "bf16", "f16", "q8_0"), help="default: f32; for GGUF, f16")
+    flag("--dtype", choices=("fp32", "bf16", "fp16", "q8_0"), help="default: fp32; for GGUF, fp16")
     flag("--push", metavar="REPO", help="also upload it to this repository on the Hub")
 
     flag = add(doctor)

@@ -12,7 +12,7 @@ from tunery.data.chat import Chat
 from tunery.data.messages import Message, RowError
 from tunery.settings.recipe import Recipe
 
-TOLERANCES = {"f32": 1e-4, "f16": 2e-2, "bf16": 2e-1, "q8_0": 2e-1}
+TOLERANCES = {"fp32": 1e-4, "fp16": 2e-2, "bf16": 2e-1, "q8_0": 2e-1}
 """How far rounding may move the logits: the root mean square of the change, relative to theirs."""
 
 _LENGTH = 96
@@ -97,7 +97,7 @@ def compare(found: Behaviour, expected: Behaviour, dtype: str, what: str) -> str
     if not relative <= TOLERANCES[dtype]:  # NaN fails too
         raise fail(
             f"its logits differ by {relative:.1e} of their size, and {dtype} allows {TOLERANCES[dtype]:.0e}. "
-            + (advice if dtype == "f32" else "Try a finer --dtype.")
+            + (advice if dtype == "fp32" else "Try a finer --dtype.")
         )
     return (
         f"the same prompt ids, and logits that differ by {relative:.1e} of their size "

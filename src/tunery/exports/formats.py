@@ -18,7 +18,7 @@ from tunery.exports.ollama import modelfile
 from tunery.methods.base import Method
 from tunery.models.loading import ModelRef, explained, fit_vocabulary, load_model, load_tokenizer, locate
 
-DTYPES = {"f32": torch.float32, "bf16": torch.bfloat16, "f16": torch.float16}
+DTYPES = {"fp32": torch.float32, "bf16": torch.bfloat16, "fp16": torch.float16}
 
 
 @dataclass(frozen=True)
@@ -72,16 +72,16 @@ class Format(ABC):
     def reload(self, stage: Path) -> Behaviour: ...
 
     def verify(self, stage: Path, expected: Behaviour) -> str:
-        coarsest = self.dtype if self.checkpoint.precision == "f32" or self.dtype == "q8_0" else "bf16"
+        coarsest = self.dtype if self.checkpoint.precision == "fp32" or self.dtype == "q8_0" else "bf16"
         return compare(self.reload(stage), expected, coarsest, "The export")
 
 
 class Merged(Format):
-    dtypes = ("f32", "bf16", "f16")
+    dtypes = ("fp32", "bf16", "fp16")
 
     def write(self, stages: list[Path], expected: Behaviour) -> None:
         source = self.checkpoint
-        if source.ref.base or self.dtype != "f32":
+        if source.ref.base or self.dtype != "fp32":
             save_model(source.merged(expected).to(DTYPES[self.dtype]), source.method.tokenizer, stages[0])
         else:
             copy_model(Path(source.ref.name), stages[0])
@@ -94,7 +94,7 @@ class Merged(Format):
 
 
 class Adapter(Format):
-    dtypes = ("f32",)
+    dtypes = ("fp32",)
 
     def prepare(self) -> None:
         base = self.checkpoint.ref.base
@@ -121,7 +121,7 @@ class Adapter(Format):
 
 
 class Gguf(Format):
-    dtypes = ("f16", "q8_0", "bf16", "f32")
+    dtypes = ("fp16", "q8_0", "bf16", "fp32")
     folder = False
 
     def prepare(self) -> None:

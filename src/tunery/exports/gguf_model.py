@@ -66,11 +66,15 @@ def _problem(config: PreTrainedConfig, auto_class: Any) -> str | None:
     return None
 
 
+def _ggml(dtype: str) -> str:
+    return dtype.upper().replace("FP", "F")
+
+
 def write_gguf(model: Any, tokenizer_metadata: Mapping[str, Any], file: Path, dtype: str, name: str) -> None:
     gguf, config = require("gguf", "gguf"), model.config
     writer = gguf.GGUFWriter(file, config.model_type)
     writer.add_name(name)
-    writer.add_file_type(gguf.LlamaFileType["ALL_F32" if dtype == "f32" else f"MOSTLY_{dtype.upper()}"])
+    writer.add_file_type(gguf.LlamaFileType["ALL_F32" if dtype == "fp32" else f"MOSTLY_{_ggml(dtype)}"])
     writer.add_quantization_version(gguf.GGML_QUANT_VERSION)
     metadata = {f"{config.model_type}.{key}": value for key, value in _describe(config).items()}
     metadata |= fit_to_model(tokenizer_metadata, config.vocab_size, stop_ids(model))
@@ -80,8 +84,8 @@ def write_gguf(model: Any, tokenizer_metadata: Mapping[str, Any], file: Path, dt
         writer.add_key_value(key, value, kind)
     for key, tensor in _tensors(model):
         # Vectors stay exact, and q8_0 works on blocks of 32 along a row.
-        own = "f32" if tensor.ndim == 1 else "f16" if dtype == "q8_0" and tensor.shape[1] % 32 else dtype
-        kind = gguf.GGMLQuantizationType[own.upper()]
+        own = "fp32" if tensor.ndim == 1 else "fp16" if dtype == "q8_0" and tensor.shape[1] % 32 else dtype
+        kind = gguf.GGMLQuantizationType[_ggml(own)]
         writer.add_tensor(key, gguf.quantize(tensor.detach().float().numpy(), kind), raw_dtype=kind)
     try:
         writer.write_header_to_file()

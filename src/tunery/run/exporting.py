@@ -50,7 +50,7 @@ def export(
     recipe = make_recipe(run.recipe)
     # Nothing is scored here, and the rewards' files, packages or models may be gone.
     job = reopen_job(run, recipe.model_copy(update={"rewards": []}))
-    source = _open(job, folder, exact=dtype == "f32")
+    source = _open(job, folder, exact=dtype == "fp32")
     if dtype is None:
         dtype = source.precision if format == "hf" else kind.dtypes[0]
     writer = kind(source, target, dtype)
@@ -107,7 +107,7 @@ def _refuse_if_a_runs(target: Path) -> None:
 
 def _open(job: Job, folder: Path, exact: bool) -> Checkpoint:
     method, trust, empty = job.method, job.recipe.trust_remote_code, job.outline
-    precision = "f32"
+    precision = "fp32"
     if not exact and 7 * empty.num_parameters() > host.free_memory():  # the model, and a 16-bit copy of it
         warn("There is too little memory for float32, so the model is merged and compared in bfloat16.")
         precision = "bf16"
