@@ -8,11 +8,23 @@ from tunery.core.errors import SettingError
 from tunery.data.chat import Chat
 from tunery.data.rows import Row
 from tunery.data.tokenizer import has_own_template, prepare_tokenizer, with_plain_template
+from tunery.run.job import new_job
 
 
 def reloaded(tokenizer, folder):
     tokenizer.save_pretrained(folder)
     return transformers.AutoTokenizer.from_pretrained(folder)
+
+
+@pytest.mark.parametrize("method", ["sft", "dpo", "reward"])
+@pytest.mark.parametrize(("column", "shown"), [("prompt", "red"), ("question", "User: red\nAssistant:")])
+def test_a_base_model_is_saved_with_the_template_that_it_learns(method, column, shown, tiny):
+    row = {column: "red", "completion": " cat", "chosen": " cat", "rejected": " dog"}
+    found = new_job(
+        recipe(method=method, model=tiny(), tokenizer=base_tokenizer(), data=[row], max_length=32)
+    )
+    chat = Chat(found.method.tokenizer)
+    assert chat.render([user("red")]).removeprefix("<s>").lstrip() == shown
 
 
 def test_a_missing_pad_token_reuses_the_end_token_which_keeps_its_loss():

@@ -15,6 +15,7 @@ from tunery.core.errors import SettingError
 from tunery.settings.recipe import Recipe
 
 _OURS = "{#- tunery:fallback -#}"  # saved with models, so it is part of the run folder's format
+_SIDE = threading.Lock()  # a translation model's tokenizer changes its state for answers
 _BOS = "{{ bos_token }}"
 # The prompt ends at the colon, so that the answer's first word keeps its leading space, as in running text.
 _CHAT = r"""
@@ -102,7 +103,6 @@ class Codec:
     def __init__(self, tokenizer: Any) -> None:
         self.tokenizer = tokenizer
         self.before, self.after = _added_around(tokenizer)
-        self._lock = threading.Lock()  # a translation model's tokenizer changes its state for answers
         self._backend: Tokenizer | None = None
         if hasattr(tokenizer, "backend_tokenizer"):
             # Our own copy, as the original keeps the padding and truncation of whoever called it last.
@@ -113,7 +113,7 @@ class Codec:
     def encode(self, texts: Sequence[str]) -> list[list[int]]:
         """The ids of each text, with nothing added."""
         if self._backend is None:
-            with self._lock:
+            with _SIDE:
                 return [self.tokenizer.encode(text, add_special_tokens=False) for text in texts]
         return [item.ids for item in self._backend.encode_batch_fast(list(texts), add_special_tokens=False)]
 
@@ -121,7 +121,7 @@ class Codec:
         """The ids that an encoder-decoder learns to write for each text."""
         if not texts:
             return []
-        with self._lock:
+        with _SIDE:
             found = self.tokenizer(
                 text_target=texts, add_special_tokens=recipe.add_special_tokens, verbose=False
             )
