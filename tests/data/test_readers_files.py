@@ -138,12 +138,13 @@ def test_utf8_is_read_as_such_under_an_ascii_locale(tmp_path):
     ("line", "reason"),
     [
         ('{"text": "cut', "not valid JSON"),
+        ("```json", "Markdown fences"),
         ("{'text': 'python'}", "double quotes"),
         ('{"text": "\\ud83d"}', "half of a character"),
         ("42", "named fields"),
         ('{"text": ' + "[" * 100_000, "200 levels"),
     ],
-    ids=["cut", "python", "surrogate", "number", "deep"],
+    ids=["cut", "fence", "python", "surrogate", "number", "deep"],
 )
 @pytest.mark.parametrize("place", [0, 1])
 def test_a_broken_json_line_spoils_only_itself(read, line, reason, place):

@@ -9,7 +9,7 @@ from transformers import AutoConfig, AutoModelForSequenceClassification, AutoTok
 
 import tunery
 from tunery.core.errors import DataError, ModelError
-from tunery.data.labels import Task
+from tunery.data.labels import Task, detect_task
 from tunery.evaluation.evaluator import Evaluator
 from tunery.methods.label_metrics import label_metrics
 from tunery.run.job import new_job
@@ -145,6 +145,22 @@ def test_the_task_and_labels_are_detected_unless_given(labels, settings, task, n
         found.method.objective.task.target(found.stores["train"]["data"][0].info["label"]).tolist() == first
     )
     assert f"learns to predict {found.method.objective.task}" in capsys.readouterr().err
+
+
+@pytest.mark.parametrize("odd", ["0,25", "1,234.5", "1\xa0234,5", "8, 20"])
+def test_numbers_with_separators_are_not_taken_for_classes(odd):
+    with pytest.raises(DataError, match=f"'{odd}' could be a number.*--task"):
+        detect_task(["3", odd], None, [])
+    assert set(detect_task(["3", odd], "single_label", []).labels) == {"3", odd}
+
+
+def test_a_word_among_scores_is_a_faulty_row_and_among_classes_a_class(tiny):
+    rows = with_labels(["0.5", "N/A", "3.25"])
+    with pytest.raises(DataError, match="'N/A' is not a number"):
+        job(tiny("bert"), rows)
+    store = job(tiny("bert"), rows, task="regression", bad_rows="skip").stores["train"]["data"]
+    assert [example.info["label"] for example in store] == ["0.5", "3.25"]
+    assert detect_task(["1", "other", "2"], None, []) == Task("single_label", ("1", "2", "other"))
 
 
 def test_several_label_columns_are_flags(tiny, tmp_path):

@@ -19,6 +19,7 @@ Label = str | list[str] | dict[str, bool]
 """As the row has it: one name or number, a list of names, or a flag for each name."""
 _FLAGS = {"0": False, "1": True, "false": False, "true": True, "no": False, "yes": True}
 _WHOLE = re.compile(r"(-?\d+)\.0*")
+_GROUPED = re.compile(r"[-+]?[\d.]+(?:[,\s]+[\d.]+)+")
 _SEPARATORS = re.compile("[,;|]")
 
 
@@ -114,6 +115,9 @@ class Task:
         return f"{'one' if self.kind == 'single_label' else 'any'} of {listing(self.labels)}"
 
 
+REGRESSION = Task("regression", ("value",))
+
+
 def listing(labels: Sequence[str]) -> str:
     return f"{len(labels):,} labels ({', '.join(labels[:8])}{', …' * (len(labels) > 8)})"
 
@@ -122,7 +126,7 @@ def detect_task(found: Sequence[Label], kind: TaskName | None, named: Iterable[S
     """The task of rows with these labels. The first `named` list that has them all gives their order."""
     kind = kind or _kind(found)
     if kind == "regression":
-        return Task(kind, ("value",))
+        return REGRESSION
     names = {name for label in found for name in (_several(label) if kind == "multi_label" else [str(label)])}
     for labels in named:
         if {fold(name) for name in names} <= {fold(name) for name in labels}:
@@ -134,9 +138,17 @@ def detect_task(found: Sequence[Label], kind: TaskName | None, named: Iterable[S
 def _kind(found: Sequence[Label]) -> TaskName:
     if not all(isinstance(label, str) for label in found):
         return "multi_label"
-    numbers = [_number(label) for label in set(map(str, found))]
-    if None in numbers:
+    names = dict.fromkeys(map(str, found))
+    numbers = [number for name in names if (number := _number(name)) is not None]
+    grouped = [name for name in names if _GROUPED.fullmatch(name)]
+    # A stray "N/A" among scores is a faulty row, and must not turn each score into a class.
+    if 2 * (len(numbers) + len(grouped)) <= len(names):
         return "single_label"
+    if grouped:
+        raise DataError(
+            f"The label '{grouped[0]}' could be a number, a list of labels or a name. Write numbers as in "
+            "1234.5, or give --task multi_label or --task single_label."
+        )
     fractional = any(number % 1 for number in numbers if number)
     scattered = len(numbers) > max(20, len(found) / 2)  # whole numbers that seldom repeat are no classes
     return "regression" if fractional or scattered else "single_label"

@@ -16,7 +16,7 @@ from tunery.core.errors import DataError, ModelError, SettingError
 from tunery.core.metric import Metric
 from tunery.core.types import Example
 from tunery.data.labelled import Expected, LabelledEncoder
-from tunery.data.labels import Task, detect_task
+from tunery.data.labels import REGRESSION, Task, detect_task
 from tunery.data.messages import RowError
 from tunery.data.prepare import prepare
 from tunery.data.store import Store
@@ -87,8 +87,7 @@ class Classify(Method):
         recipe = self.recipe
         if evaluation and not hasattr(self, "objective"):
             raise ModelError(f"{recipe.model} has no classification head to evaluate. Train it first.")
-        given = Task(recipe.task, tuple(recipe.labels)) if recipe.task and recipe.labels else None
-        task = self.objective.task if evaluation else given
+        task = self.objective.task if evaluation else _given_task(recipe)
         kinds = {column: getattr(kind, "feature", kind) for column, kind in opened.features.items()}
         class_names = {column: kind.names for column, kind in kinds.items() if hasattr(kind, "names")}
         if labels := task.labels if task else recipe.labels:  # other names replace the data set's, by number
@@ -113,9 +112,7 @@ class Classify(Method):
     def adopt(self, train: Mapping[str, Store]) -> None:
         recipe, config = self.recipe, self.config
         self._trained_on_pairs = {store.account.text_pairs for store in train.values()}
-        task = (
-            Task(recipe.task, tuple(recipe.labels)) if recipe.task and recipe.labels else self._detect(train)
-        )
+        task = (recipe.labels and _given_task(recipe)) or self._detect(train)
         if self._own and len(self._own.labels) != len(task.labels):
             if not isinstance(recipe.model, str):
                 raise ModelError(
@@ -191,6 +188,13 @@ def training_head(recipe: Recipe, config: PreTrainedConfig) -> Recipe:
         return recipe
     layers = dict.fromkeys([*recipe.lora.train, *head_layers(config, recipe.trust_remote_code)])
     return recipe.model_copy(update={"lora": recipe.lora.model_copy(update={"train": list(layers)})})
+
+
+def _given_task(recipe: Recipe) -> Task | None:
+    """The task, if the recipe leaves nothing to detect. A label that does not suit it then spoils one row."""
+    if recipe.task and recipe.labels:
+        return Task(recipe.task, tuple(recipe.labels))
+    return REGRESSION if recipe.task == "regression" else None
 
 
 def _own_task(config: PreTrainedConfig) -> Task:

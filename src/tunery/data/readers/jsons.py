@@ -121,6 +121,8 @@ class JsonFile:
 def _invalid(cause: str, text: str) -> str:
     if re.match(r"[\[{\s]*['\u201c]", text):
         return "it is not JSON, which needs plain double quotes. From Python, write rows with json.dumps."
+    if text.startswith(("```", "//", "#")):
+        return "it is not JSON, which has no comments or Markdown fences. Remove the line."
     if "surrogate" in cause or "hex escape" in cause:
         return "a \\u escape is half of a character, as when an emoji is cut in two. Mend or remove it."
     return f"it is not valid JSON ({cause}). Mend or remove it."
