@@ -207,6 +207,18 @@ def test_a_model_without_a_template_continues_each_bare_line(tiny, tmp_path, ask
     assert [tokenizer.decode(prompt) for prompt in asked] == ["red cat", "blue dog"]
 
 
+@pytest.mark.parametrize("chats", [False, True])
+def test_a_run_on_bare_prompts_is_asked_bare_and_keeps_its_template(chats, tiny, tmp_path, asked):
+    turns = [{"role": "user", "content": "red"}, {"role": "assistant", "content": "cat"}]
+    rows = [{"messages": turns} if chats else {"prompt": "red", "completion": "cat"}]
+    run = tunery.train(model=tiny(), data=rows, bare_prompts=True, out=tmp_path / "run", **EXACT)
+    assert main(["chat", str(run.path), "--prompt", "red", "--max-new-tokens", "1", *FLAGS]) == 0
+    saved, first = (transformers.AutoTokenizer.from_pretrained(model) for model in (run.model, tiny()))
+    assert saved.chat_template == first.chat_template
+    templated = first.apply_chat_template(turns[:1], add_generation_prompt=True)
+    assert asked[-1].tolist() == (templated if chats else first("red"))["input_ids"]
+
+
 def test_a_classifier_is_scored_as_a_run_and_as_a_model_but_cannot_chat(tiny, tmp_path, capsys):
     rows = [{"text": row["ask"], "label": "ab"[index % 2]} for index, row in enumerate(ROWS)]
     run = train(tiny(), tmp_path, method="classify", data=rows, columns=None, eval={"data": rows[:5]})

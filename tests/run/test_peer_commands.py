@@ -12,6 +12,7 @@ from tunery.cli import commands
 from tunery.cli.main import _parser, main
 from tunery.cli.peers.table import DEFAULTS, FLAGS
 from tunery.core.errors import SettingError
+from tunery.run.job import new_job
 from tunery.settings.loading import as_plain, make_recipe
 
 
@@ -121,6 +122,21 @@ def test_a_packed_batch_holds_as_many_examples_as_trls(tiny, tmp_path, capsys):
     recipe = translated(f"--model_name_or_path {tiny()} --dataset_name {data} --packing --max_length 64")
     assert (recipe["batch_size"], recipe["packing"]) == (round(8 * 200 / blocks), True)
     assert f"One holds {200 / blocks:.1f} examples" in capsys.readouterr().err
+
+
+@pytest.mark.parametrize("completions", [True, False])
+def test_plain_prompts_and_completions_get_trls_tokens(completions, trl, tiny, tmp_path):
+    datasets, theirs = pytest.importorskip("datasets"), pytest.importorskip("trl")
+    settings = theirs.SFTConfig(tmp_path, use_cpu=True, bf16=False, completion_only_loss=completions)
+    rows = datasets.Dataset.from_list(chat_rows(40))
+    wanted = theirs.SFTTrainer(str(tiny()), settings, train_dataset=rows).train_dataset
+    [store] = (
+        new_job(make_recipe(translated(f"{trl} --completion_only_loss {completions}"))).sets["train"].values()
+    )
+    for example, row in zip(store, wanted, strict=True):
+        [part] = example.parts
+        assert part.ids.tolist() == row["input_ids"]
+        assert part.weights[1:].tolist() == [label != -100 for label in row["labels"][1:]]
 
 
 def test_trl_trains_whole_chats_unless_told_not_to(tiny, tmp_path, capsys):

@@ -56,7 +56,7 @@ class SupervisedEncoder:
         self._eos, self._vocabulary = tokenizer.eos_token_id, len(tokenizer)
 
     def fingerprint(self) -> str:
-        return chat_fingerprint(self.chat, self._recipe, self._source, *self._own)
+        return chat_fingerprint(self.chat, self._recipe, self._source, self._recipe.bare_prompts, *self._own)
 
     def detect(self, rows: Sequence[Row]) -> Detected:
         description = self._shapes.detect(rows)
@@ -65,6 +65,8 @@ class SupervisedEncoder:
             return Detected(description)
         if not self._own_template:
             return without_template(description, all(chat.plain for chat in chats), self.chat)
+        if all(map(self._is_plain, chats)):
+            return Detected(f"{description}, joined as they are", bare_prompts=True)
         return Detected("; ".join([f"{description}, in the chat template", *self._cautions(chats)]))
 
     def _readable(self, rows: Sequence[Row]) -> Iterator[Sample]:
@@ -113,7 +115,7 @@ class SupervisedEncoder:
         return Dropped(row.file, row.line, f"no {what} to train on: it is missing, empty or has weight 0")
 
     def _is_plain(self, chat: Conversation) -> bool:
-        return chat.plain and not self._own_template
+        return chat.plain and (self._recipe.bare_prompts or not self._own_template)
 
     def _plan(self, sample: Sample) -> _Plan:
         if isinstance(sample, Pretokenized):

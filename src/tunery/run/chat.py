@@ -21,6 +21,7 @@ from tunery.models.network import CausalNetwork
 from tunery.models.sampler import answer_text, sample, stop_tokens
 from tunery.models.seq2seq import Seq2SeqNetwork
 from tunery.models.weights import Weights
+from tunery.run.folder import read_json
 from tunery.run.resolving import find_model
 from tunery.run.subjects import find_run, run_reading
 from tunery.settings.loading import make_recipe, merge
@@ -47,6 +48,8 @@ class Conversation:
         if run:
             trained = run.recipe
             saved = {key: trained[key] for key in _FROM_THE_RUN} | {"system": run_reading(trained)["system"]}
+            accounts = read_json(run.path / "data.json")["train"].values()
+            saved["bare_prompts"] = trained["bare_prompts"] and all(a["bare_prompts"] for a in accounts)
             target = os.fspath(run.checkpoint(which) if run.checkpoints or checkpoint else run.model)
         self.recipe = recipe = make_recipe(merge(saved, settings) | {"model": target, "data": "-"})
         ref = find_model(target, recipe.revision, recipe.trust_remote_code)
@@ -120,6 +123,8 @@ class Conversation:
 
 def _with_template(tokenizer: Any, recipe: Recipe, encoder_decoder: bool) -> Any:
     """The saved template. A model that has never seen a chat gets the bare text."""
+    if recipe.bare_prompts:
+        tokenizer.chat_template = None
     if tokenizer.chat_template and (has_own_template(tokenizer) or recipe.method != "text"):
         return tokenizer
     tokenizer = prepare_tokenizer(tokenizer, recipe)

@@ -107,6 +107,8 @@ class Training(Section):
     """A Jinja file to use as the chat template. Default: the model's own."""
     template_args: dict[str, Any] = {}
     """Arguments for the chat template, such as {enable_thinking: false}."""
+    bare_prompts: bool = False
+    """Under sft, join a `prompt` and a `completion` that are texts as they are, without the chat template."""
     date: str | None = None
     """The day (YYYY-MM-DD) that templates print. Default: the day on which the run began."""
     new_tokens: Many[str] = []

@@ -78,9 +78,7 @@ def as_trl(command: Command, inputs: Inputs) -> Keys:
         command.notices.append(
             "As in TRL, users' turns are trained too, unless you give --assistant_only_loss."
         )
-    if isinstance(row.get("prompt"), str) and (inputs.draft.template or inputs.tokenizer.chat_template):
-        command.notices.append("A prompt goes through the chat template here. TRL would not apply it.")
-    return keys
+    return keys | ({"bare_prompts": True} if isinstance(row.get("prompt"), str) else {})
 
 
 def _trains_answers(command: Command, row: dict[str, Any]) -> bool:
