@@ -92,6 +92,7 @@ def test_a_folders_training_and_test_files_are_kept_apart(capsys, train, test, v
         (["valid", "test"], "d", False, True),
         (["rows", "test"], "d", False, True),
         (["valid", "test"], "d", True, False),
+        (["train-1", "train-2"], "d", True, True),
         (["train", "contest"], "d", False, False),
     ],
 )

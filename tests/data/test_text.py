@@ -13,15 +13,10 @@ from tunery.data import pieces, prepare
 from tunery.data.readers import open_source, prose
 from tunery.data.text import prepare_text
 from tunery.settings.recipe import Recipe
-from tunery.settings.text import TextSettings
 
 QWEN_SPLIT = r"[^\r\n\p{L}\p{N}]?\p{L}+|\p{N}{1,3}| ?[^\s\p{L}\p{N}]+[\r\n]*|\s*[\r\n]+|\s+(?!\S)|\s+"
 KINDS = ["gpt2", "prefix space", "qwen", "sentencepiece", "unigram", "wordpiece"]
 BOS, EOS = 1, 2
-
-
-class TextRecipe(Recipe, TextSettings):
-    pass
 
 
 def babble(words, seed=0):
@@ -81,7 +76,7 @@ def prepared(tmp_path):
         if isinstance(data, str):
             (tmp_path / "a.txt").write_text(data, encoding="utf-8")
             data = tmp_path / "a.txt"
-        recipe = TextRecipe(model="any", data=data, **{"max_length": 32, **keys})
+        recipe = Recipe(model="any", data=data, **{"max_length": 32, **keys})
         tokenizer = tokenizer_of(tokenizer) if isinstance(tokenizer, str) else tokenizer
         return prepare_text(open_source(recipe.sources[0]), tokenizer, recipe, recipe.sources[0], wrap=wrap)
 
@@ -104,6 +99,15 @@ def stream(store):
 
 def texts(store):
     return [tokenizer_of("gpt2").decode(block) for block in blocks(store)]
+
+
+@pytest.mark.parametrize("kind", ["gpt2", "sentencepiece"])
+def test_joined_documents_fill_every_block_and_keep_their_own_tokens(kind, prepared, many_cuts):
+    rows = [babble(words, words) for words in (1, 0, 90, *range(50), 3)] + ["\n", ""]
+    store = prepared([{"text": row} for row in rows], kind, join_documents=True)
+    assert stream(store) == [token for row in rows if row for token in [*tokenizer_of(kind).encode(row), EOS]]
+    assert set(map(len, blocks(store)[:-2])) == {32}
+    assert [note["line"] for note in store.account.dropped] == [2, 4, len(rows)]
 
 
 @pytest.mark.parametrize(

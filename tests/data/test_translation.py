@@ -8,9 +8,9 @@ import transformers
 from masking import recipe
 from tiny_models import WORDS
 
+from tunery.data.codec import Codec
 from tunery.data.pairs import PairEncoder
 from tunery.data.seq2seq import with_source_template
-from tunery.data.tokenizer import Codec
 
 
 def test_a_prompt_is_not_read_as_an_answer_while_another_thread_encodes_answers(tmp_path, monkeypatch):

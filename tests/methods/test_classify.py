@@ -269,3 +269,10 @@ def test_single_texts_for_a_model_of_pairs_are_warned_of(tiny, capsys):
     assert "Warning" not in capsys.readouterr().err
     job(tiny("bert"), pairs, eval={"data": labelled_rows(3)})
     assert "has single texts" in capsys.readouterr().err
+
+
+def test_a_named_text_gets_no_second_one_unasked(tiny):
+    rows = [row | {"passage": "dog"} for row in labelled_rows(3)]
+    for columns, pairs in (({"label": "label"}, True), ({"text": "text"}, False)):
+        (store,) = job(tiny("bert"), rows, columns=columns).stores["train"].values()
+        assert store.account.text_pairs == pairs

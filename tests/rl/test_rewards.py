@@ -184,6 +184,12 @@ def test_every_checkpoint_is_scored_on_new_prompts_without_a_reference(tiny, tmp
         [event for event in run.metrics if event["event"] == "eval"][-1]["metrics"]
     )
 
+    def stars(stars):  # the training rows have no such column
+        return stars
+
+    (found,) = tunery.evaluate(run, data={"new": [{"prompt": "Say red", "stars": 4}]}, rewards=[stars])
+    assert found["metrics"]["new/reward"] == 4
+
 
 @pytest.mark.parametrize(("family", "lora"), [("llama", None), ("llama", {"rank": 8}), ("bert", None)])
 def test_a_reward_model_learns_from_pairs_and_rewards_ppo(tiny, tmp_path, family, lora):

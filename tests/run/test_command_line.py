@@ -51,6 +51,7 @@ def test_every_recipe_key_is_a_documented_flag(capsys):
         (["--memory", "3GB"], "memory", 3 * 10**9),
         (["--out", "007"], "out", "007"),
         (["--system", "[be: brief]"], "system", "[be: brief]"),
+        (["--delimiter", "null"], "delimiter", None),
         (["--header", "0"], "header", 0),
         (["--header", "text", "label"], "header", ["text", "label"]),
         (["--trackers", "wandb", "mlflow"], "trackers", ["wandb", "mlflow"]),

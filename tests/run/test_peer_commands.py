@@ -161,6 +161,16 @@ def test_language_modelling_scripts_hold_out_text_where_there_is_no_validation_s
     assert (split["eval"]["holdout"], list(split["eval"]["data"])) == (0, ["validation"])
 
 
+def test_rows_are_joined_into_blocks_as_run_clm_joins_them(tiny, tmp_path):
+    texts = [f" red cat {number}\n" * (number % 3) for number in range(30)]
+    data = write_jsonl(tmp_path / "rows.jsonl", [{"text": text} for text in texts])
+    line = f"--model_name_or_path {tiny()} --train_file {data} --block_size 32 --do_train"
+    (store,) = new_job(make_recipe(translated(line))).stores["train"].values()
+    ids = [token for row in AutoTokenizer.from_pretrained(tiny())(texts).input_ids for token in row]
+    blocks = [part.ids.tolist() for example in store for part in example.parts]
+    assert blocks == [ids[start : start + 32] for start in range(0, len(ids), 32)]
+
+
 def test_a_folders_validation_file_is_its_split(tiny, tmp_path):
     write_prose(tmp_path / "train.txt", 9)
     line = f"--model_name_or_path {tiny('gpt2')} --dataset_name {tmp_path} --do_train --do_eval"

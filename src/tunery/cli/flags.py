@@ -46,13 +46,14 @@ def add_recipe_flags(parser: argparse.ArgumentParser, arguments: Sequence[str], 
 
 def recipe_values(parsed: argparse.Namespace) -> dict[str, Any]:
     """The keys that were given, dotted."""
-    texts = {key for key, field in fields() if _TEXT.match(str(field.annotation)) and key != "format"}
+    texts = {key for key, field in fields() if _TEXT.match(str(field.annotation))}
     values = {}
     for name, words in vars(parsed).items():
         if name.startswith(_PREFIX):
             key = name.removeprefix(_PREFIX)
             found = [
-                w if key in texts else _value(key, w) for w in ([words] if isinstance(words, str) else words)
+                word if key in texts and word != "null" else _value(key, word)
+                for word in ([words] if isinstance(words, str) else words)
             ]
             values[key] = found[0] if len(found) == 1 else found or True
     return values

@@ -9,9 +9,9 @@ from functools import partial
 from typing import Any
 
 from tunery.core.errors import ModelError, SettingError
+from tunery.data.codec import Codec
 from tunery.data.layout import Layout, probe_call, probe_tool
 from tunery.data.messages import Message, RowError, Tool
-from tunery.data.tokenizer import Codec
 
 Args = Mapping[str, Any]
 _REMEDY = "Change the row (a `format` function can), or give a `template` that takes it."

@@ -11,12 +11,12 @@ import numpy as np
 
 from tunery.core.errors import DataError
 from tunery.core.types import Example, Tokens
+from tunery.data.codec import Codec
 from tunery.data.columns import Cells, Columns, assignment, flags, listing, names_in
 from tunery.data.formatting import Format, left_out
 from tunery.data.labels import Label, Task, read_label
 from tunery.data.messages import RowError, as_text
 from tunery.data.rows import Detected, Dropped, Kept, Malformed, Row
-from tunery.data.tokenizer import Codec
 from tunery.data.whole_rows import encodable, json_safe, refuse_long
 from tunery.settings.data import Source
 from tunery.settings.recipe import Recipe
@@ -97,6 +97,8 @@ class LabelledEncoder:
             return Detected("rows from `format`")
         names = names_in(tables)
         roles = self._roles = dict(self._columns.match(names))
+        if "text" in self._columns.given and "text_pair" not in self._columns.given:
+            roles.pop("text_pair", None)  # or nothing could say that there is just one text
         free = [name for name in names if not any(name in taken for taken in roles.values())]
         # A narrow table, such as one without a header, shows its roles by what it holds.
         if len(names) <= 3:

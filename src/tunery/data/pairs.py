@@ -9,7 +9,8 @@ import numpy as np
 
 from tunery.core.types import Example, Tokens
 from tunery.data.columns import Cells, flags
-from tunery.data.framing import PROMPT_ROLES, FramedEncoder, Prompt, assistant, cut, longest_side
+from tunery.data.framed import PROMPT_ROLES, FramedEncoder
+from tunery.data.framing import Prompt, assistant, cut, longest_side
 from tunery.data.messages import Message, RowError, as_text, is_messages, read_messages
 from tunery.data.rows import Dropped, Kept, Row
 from tunery.data.whole_rows import json_safe, refuse_long

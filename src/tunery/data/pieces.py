@@ -17,8 +17,8 @@ import numpy as np
 from numpy.typing import NDArray
 
 from tunery.core.types import Ids
+from tunery.data.codec import Codec
 from tunery.data.rows import Row
-from tunery.data.tokenizer import Codec
 
 _PIECE = 2**13  # characters; tokenizers work on the pieces of a batch in parallel
 _AROUND = 128  # characters on each side of a cut, more than a token has

@@ -8,15 +8,8 @@ import numpy as np
 
 from tunery.core.types import Example
 from tunery.data.columns import Cells, flags
-from tunery.data.framing import (
-    PROMPT_ROLES,
-    FramedEncoder,
-    Prompt,
-    assistant,
-    cut,
-    flat_text,
-    longest_side,
-)
+from tunery.data.framed import PROMPT_ROLES, FramedEncoder
+from tunery.data.framing import Prompt, assistant, cut, flat_text, longest_side
 from tunery.data.messages import Message, RowError, as_text, is_messages, read_messages
 from tunery.data.rows import Dropped, Kept, Row
 from tunery.data.shapes import ROLES

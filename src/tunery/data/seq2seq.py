@@ -9,11 +9,12 @@ import numpy as np
 
 from tunery.core.types import Example, Tokens
 from tunery.data.chat import Chat
+from tunery.data.codec import Codec
 from tunery.data.formatting import left_out
 from tunery.data.messages import RowError
 from tunery.data.rows import Detected, Dropped, Kept, Malformed, Row
 from tunery.data.shapes import Conversation, Shapes
-from tunery.data.tokenizer import Codec, has_own_template
+from tunery.data.tokenizer import has_own_template
 from tunery.data.whole_rows import chat_fingerprint, encodable, json_safe, refuse_long
 from tunery.settings.data import Source
 from tunery.settings.recipe import Recipe

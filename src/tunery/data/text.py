@@ -6,6 +6,7 @@ block's first token from, and that token is not trained, as in `model(block, lab
 
 import json
 from collections.abc import Iterator, Sequence
+from dataclasses import replace
 from functools import lru_cache
 from typing import Any
 
@@ -14,16 +15,17 @@ from numpy.typing import NDArray
 
 from tunery.core.errors import SettingError
 from tunery.core.types import Example, Ids, Tokens
+from tunery.data.codec import Codec
 from tunery.data.documents import Batch, Documents
 from tunery.data.pieces import Cutter, Piece, PieceTokenizer, Tokenized
 from tunery.data.prepare import Chunk, Outcome, overlapped, prepare_stream
 from tunery.data.readers import Opened
 from tunery.data.rows import Detected, Dropped, Row
 from tunery.data.store import Store
-from tunery.data.tokenizer import Codec
 from tunery.settings.data import Source
 from tunery.settings.recipe import Recipe
-from tunery.settings.text import TextSettings
+
+_NO_TEXT = "no text to train on"
 
 
 def prepare_text(
@@ -34,8 +36,7 @@ def prepare_text(
     With `wrap`, for a masked model, the tokenizer's special tokens go around each block rather than each
     document, no end token is appended, and every token of the text has weight 1.
     """
-    settings = recipe if isinstance(recipe, TextSettings) else TextSettings()
-    documents = Documents(source, settings.documents if opened.running_text else "row")
+    documents = Documents(source, recipe.documents if opened.running_text else "row")
     return prepare_stream(opened, TextEncoder(tokenizer, recipe, documents, wrap), bad_rows=recipe.bad_rows)
 
 
@@ -45,7 +46,7 @@ class TextEncoder:
     def __init__(self, tokenizer: Any, recipe: Recipe, documents: Documents, wrap: bool) -> None:
         assert recipe.max_length is not None
         self._codec, self._documents = Codec(tokenizer), documents
-        self._max_length, self._wrap = recipe.max_length, wrap
+        self._max_length, self._wrap, self._join = recipe.max_length, wrap, recipe.join_documents
         self._before, self._after = (
             (self._codec.before, self._codec.after) if recipe.add_special_tokens else ([], [])
         )
@@ -57,16 +58,17 @@ class TextEncoder:
             self._after = [*self._after, self._codec.end()]
 
     def fingerprint(self) -> str:
-        layout = [self._max_length, self._wrap, self._before, self._after]
+        layout = [self._max_length, self._wrap, self._join, self._before, self._after]
         return json.dumps(["text", self._codec.fingerprint(), self._documents.settings, layout])
 
     def detect(self, rows: Sequence[Row]) -> Detected:
-        return Detected(f"{self._documents.detect(rows)}, in blocks of up to {self._max_length:,} tokens")
+        blocks = f"{'joined ' * self._join}in blocks of up to {self._max_length:,} tokens"
+        return Detected(f"{self._documents.detect(rows)}, {blocks}")
 
     def stream(self, chunks: Iterator[Chunk]) -> Iterator[Outcome]:
         around, nothing = (self._before, self._after), ((), ())
         tokenize = PieceTokenizer(self._codec, *(nothing if self._wrap else around))
-        blocks = _Blocks(self._max_length, around if self._wrap else None)
+        blocks = (_JoinedBlocks if self._join else _Blocks)(self._max_length, around if self._wrap else None)
 
         def work(batch: Batch) -> tuple[Batch, Tokenized]:
             return batch, tokenize(batch[0])
@@ -100,7 +102,7 @@ class _Blocks:
             end += carried
             if piece.last and not piece.lead_in and (end - start <= untrained or not piece.text.strip()):
                 one = "one token leaves nothing to predict, as append_eos is off"
-                reason = one if end - start == 1 and piece.text.strip() else "no text to train on"
+                reason = one if end - start == 1 and piece.text.strip() else _NO_TEXT
                 yield Dropped(piece.row.file, piece.row.line, reason)
                 start = end
             # A block waits until it is known not to leave a single token behind.
@@ -111,14 +113,17 @@ class _Blocks:
                 part = self._part(ids[start:stop])
                 size = len(part.ids)
                 if self._tokens + size > self._max_length:
-                    yield from self.finish()
+                    yield from self._example()
                 self._parts.append(part)
                 self._tokens += size
                 self._bytes += bytes_before[stop] - bytes_before[start + untrained]
                 start = stop
         self._rest = ids[start:], sizes[start:]
 
-    def finish(self) -> Iterator[Example]:
+    def finish(self) -> Iterator[Example | Dropped]:
+        return self._example()
+
+    def _example(self) -> Iterator[Example]:
         if self._parts:
             yield Example(tuple(self._parts), {"bytes": round(self._bytes)})
         self._parts, self._tokens, self._bytes = [], 0, 0.0
@@ -128,6 +133,31 @@ class _Blocks:
             return Tokens(ids, _weights(1, len(ids) - 1, 0))
         before, after = self._wrapping
         return Tokens(np.concatenate([before, ids, after]), _weights(len(before), len(ids), len(after)))
+
+
+class _JoinedBlocks(_Blocks):
+    """Takes all documents for one, each with the tokens that were put around it."""
+
+    _latest: Piece | None = None
+
+    def add(self, pieces: Sequence[Piece], tokenized: Tokenized) -> Iterator[Example | Dropped]:
+        # An empty row would add only an end token.
+        kept = [bool(piece.text or piece.lead_in) for piece in pieces]
+        for piece, has_text in zip(pieces, kept, strict=True):
+            if has_text:
+                self._latest = piece
+            else:
+                yield Dropped(piece.row.file, piece.row.line, _NO_TEXT)
+        if self._latest and any(kept):
+            places = np.repeat(kept, np.diff([0, *tokenized.ends]))
+            joined = Tokenized(tokenized.ids[places], tokenized.bytes[places], [int(places.sum())])
+            yield from super().add([replace(self._latest, last=False)], joined)
+
+    def finish(self) -> Iterator[Example | Dropped]:
+        if len(self._rest[0]) > self._untrained and self._latest:
+            end = Piece(self._latest.row, "", lead_in=self._latest.lead_in + self._latest.text)
+            yield from super().add([end], Tokenized(np.zeros(0, np.int32), np.zeros(0), [0]))
+        yield from super().finish()
 
 
 @lru_cache(256)

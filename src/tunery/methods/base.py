@@ -67,6 +67,9 @@ class Method:
         What it settles in `self.recipe` is written to recipe.yaml, and so holds in a resume.
         """
 
+    def check(self, train: Mapping[str, Store]) -> None:
+        """Refuse examples that this recipe cannot train on. Evaluation and export do not ask."""
+
     def keeps_columns(self, evaluation: bool) -> bool:
         """Whether a source's examples need their row's columns: any of them may be held out."""
         return evaluation or bool(self.recipe.eval.holdout)

@@ -91,6 +91,7 @@ def resume_with(run: Run, recipe: Recipe, team: Team) -> Run:
         team.lead(lambda: stack.enter_context(writing.claimed(run.path)))
         team.lead(lambda: writing.tidy(run))
         job = reopen_job(run, recipe)
+        job.method.check(job.stores["train"])
         team.lead(lambda: warn_of_changed_data(job))
         evaluator = _evaluator(job)
         done = team.lead(lambda: max(run.checkpoints, default=0))

@@ -95,6 +95,7 @@ def new_job(recipe: Recipe) -> Job:
         stores["train"][name] = method.prepare(source, rows, evaluation=False)
         notice(stores["train"][name].account.summary())
     method.adopt(stores["train"])
+    method.check(stores["train"])
     for name, source in recipe.eval_sources.items():
         stores["eval"][name] = method.prepare(source, opened_eval[name], evaluation=True)
         notice(f"To evaluate on, {stores['eval'][name].account.summary()}")

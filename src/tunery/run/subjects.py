@@ -35,7 +35,7 @@ _OF_THE_MODEL = (
 _OF_THE_EXAMPLES = (
     *Reading.model_fields,
     *("template", "template_args", "date", "max_length", "long_rows", "bad_rows", "train_on"),
-    *("add_special_tokens", "append_eos", "bare_prompts", "documents"),
+    *("add_special_tokens", "append_eos", "bare_prompts", "documents", "join_documents"),
 )
 _MEANING = ("columns", "format", "system")
 

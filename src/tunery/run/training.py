@@ -148,8 +148,7 @@ class Training:
             if self.display:
                 self.display.evaluated(done, total)
 
-        # A user's metric need not give every process the same number, and all must pick the same best.
-        events = self.team.gather(self.evaluator.run(self.executor, progress))[0]
+        events = self.evaluator.run(self.executor, progress)
         for event in events:
             self._record(event)
         self.evaluated_step = self.step

@@ -11,7 +11,9 @@ TaskName = Literal["single_label", "multi_label", "regression"]
 
 class TextSettings(Section):
     documents: Literal["file", "paragraph", "line"] = "file"
-    """What one document of a text file is. Blank lines end paragraphs. Documents never see each other."""
+    """What one document of a text file is. Blank lines end paragraphs."""
+    join_documents: bool = False
+    """Let blocks run on from one document into the next, which then sees it. Otherwise none sees another."""
     mask_rate: Annotated[float, Field(gt=0, le=1)] = 0.15
     """The share of the tokens that a masked model has to fill in."""
     task: TaskName | None = None

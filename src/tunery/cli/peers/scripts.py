@@ -157,10 +157,10 @@ def _language_modelling(command: Command, inputs: Inputs, masked: bool) -> Keys:
         )
         # run_clm believes the tokenizer wherever the model has that many positions.
         keys["max_length"] = stated if stated <= limit and not masked else min(stated, limit, 1024)
-    if not inputs.opened.running_text:
-        command.notices.append("Each row is a document here, and does not see the row before it.")
-        if "text" in inputs.row:
-            keys["columns.text"] = "text"
+    if not command.on("line_by_line"):
+        keys["join_documents"] = True
+    if not inputs.opened.running_text and "text" in inputs.row:
+        keys["columns.text"] = "text"
     if command["max_train_samples"] or command["max_eval_samples"]:
         command.notices.append(
             "--max_train_samples and --max_eval_samples count lines or rows here, not blocks."

@@ -127,15 +127,15 @@ def _for_use(where: str, root: Path, files: list[Path], evaluation: bool, is_fol
             + (
                 "The source's split chooses others."
                 if evaluation
-                else f"To evaluate, give --eval.data {where}."
+                else f"--eval.data {where} means its {held_out[0]} files."
             )
         )
         return chosen
     misused = [file for file in files if splits[file] in (["train"] if evaluation else held_out)]
-    if misused and len(found) > 1:
+    if misused and (len(found) > 1 or (evaluation and is_folder)):
         use = "for training is evaluated on" if evaluation else "for evaluation is trained on"
         warn(
-            f"{where}: what is named {use} too: {_listed(misused, root)}. "
+            f"{where}: what is named {use}: {_listed(misused, root)}. "
             "To read one part, name its file or give the source a split."
         )
     return files

@@ -129,8 +129,7 @@ class PolicyGradient(Policy):
     def encoder(self, evaluation: bool) -> type[PromptEncoder]:
         return PromptEncoder
 
-    def adopt(self, train: Mapping[str, Store]) -> None:
-        super().adopt(train)
+    def check(self, train: Mapping[str, Store]) -> None:
         self.rewards.check(example.info for store in train.values() for example in store)
 
     def equip(self, network: Any) -> None:

@@ -6,7 +6,7 @@ from transformers import PreTrainedConfig
 
 from tunery.core.console import notice, warn
 from tunery.core.errors import SettingError
-from tunery.data.framing import FramedEncoder
+from tunery.data.framed import FramedEncoder
 from tunery.data.prepare import prepare
 from tunery.data.store import Store
 from tunery.methods.base import Method

@@ -1,0 +1,86 @@
+"""Text to ids, without the tokenizer's changing state."""
+
+import hashlib
+import json
+import threading
+from collections.abc import Sequence
+from typing import Any
+
+from tokenizers import Tokenizer
+
+from tunery.core.errors import SettingError
+from tunery.settings.recipe import Recipe
+
+_SIDE = threading.Lock()  # a translation model's tokenizer changes its state for answers
+
+
+def added_around(tokenizer: Any) -> tuple[list[int], list[int]]:
+    """The ids that the tokenizer puts before and after a text."""
+    bare, full = (tokenizer.encode("a", add_special_tokens=add) for add in (False, True))
+    start = next(i for i in range(len(full) + 1) if full[i : i + len(bare)] == bare)
+    return full[:start], full[start + len(bare) :]
+
+
+class Codec:
+    """Batches of text to ids. It can be used from threads."""
+
+    def __init__(self, tokenizer: Any) -> None:
+        self.tokenizer = tokenizer
+        self.before, self.after = added_around(tokenizer)
+        self._backend: Tokenizer | None = None
+        if hasattr(tokenizer, "backend_tokenizer"):
+            # Our own copy, as the original keeps the padding and truncation of whoever called it last.
+            self._backend = Tokenizer.from_str(tokenizer.backend_tokenizer.to_str())
+            self._backend.no_padding()
+            self._backend.no_truncation()
+
+    def encode(self, texts: Sequence[str]) -> list[list[int]]:
+        """The ids of each text, with nothing added."""
+        if self._backend is None:
+            with _SIDE:
+                return [self.tokenizer.encode(text, add_special_tokens=False) for text in texts]
+        return [item.ids for item in self._backend.encode_batch_fast(list(texts), add_special_tokens=False)]
+
+    def answers(self, texts: list[str], recipe: Recipe) -> list[list[int]]:
+        """The ids that an encoder-decoder learns to write for each text."""
+        if not texts:
+            return []
+        with _SIDE:
+            found = self.tokenizer(
+                text_target=texts, add_special_tokens=recipe.add_special_tokens, verbose=False
+            )
+        eos = self.tokenizer.eos_token_id if recipe.append_eos else None
+        return [ids if eos is None or eos in ids[-2:] else [*ids, eos] for ids in found.input_ids]
+
+    def end(self) -> int:
+        if self.tokenizer.eos_token_id is None:
+            raise SettingError("The tokenizer has no end token. Give `eos_token` or --no-append-eos.")
+        return self.tokenizer.eos_token_id
+
+    def begin(self, ids: list[int]) -> list[int]:
+        """`ids` after the tokenizer's opening tokens, unless the text brought its own."""
+        return ids if ids[: len(self.before)] == self.before else self.before + ids
+
+    def continuation(self, prompt: list[int], joined: list[int], answer: str) -> list[int]:
+        """The ids that spell `answer` after `prompt`, given the ids of the two texts joined."""
+        if joined[: len(prompt)] == prompt:
+            return joined[len(prompt) :]
+        # A token straddles the boundary, which cannot happen at inference. On its own the answer could gain
+        # a leading space (SentencePiece), so it is encoded after a character that it does not merge with.
+        wanted = self.tokenizer.decode(joined)
+        for anchor in ("", "\n", "0", "\x01", "."):
+            head, whole = self.encode([anchor, anchor + answer])
+            if whole[: len(head)] == head and self.tokenizer.decode(prompt + whole[len(head) :]) == wanted:
+                return whole[len(head) :]
+        return self.encode([answer])[0]
+
+    def fingerprint(self) -> str:
+        tokenizer = self.tokenizer
+        if self._backend is not None:
+            definition: Any = self._backend.to_str()
+        else:
+            pieces = tokenizer.sp_model.serialized_model_proto() if hasattr(tokenizer, "sp_model") else None
+            merges = list(getattr(tokenizer, "bpe_ranks", ()))
+            definition = [type(tokenizer), tokenizer.init_kwargs, tokenizer.get_vocab(), pieces, merges]
+        parts = [definition, tokenizer.special_tokens_map, self.before, self.after]
+        return hashlib.sha256(json.dumps(parts, default=repr).encode()).hexdigest()
