@@ -12,6 +12,7 @@ bad_rows: fail
 train_on: answers
 template: null
 template_args: {}
+bare_prompts: false
 date: '2026-12-25'
 new_tokens: []
 eos_token: null
@@ -67,6 +68,7 @@ header: null
 sheet: null
 config: null
 documents: file
+join_documents: false
 mask_rate: 0.15
 task: single_label
 labels:
