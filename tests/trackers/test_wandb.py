@@ -16,8 +16,9 @@ from tunery.trackers import open_trackers
 @pytest.fixture
 def wandb():
     sdk = pytest.importorskip("wandb")
+    sdk.teardown()  # it keeps the environment that it first saw, perhaps in another file's test
     yield sdk
-    sdk.teardown()  # it keeps a helper process, and the environment that it first saw
+    sdk.teardown()  # and a helper process
 
 
 def records(folder, kind):

@@ -29,6 +29,7 @@ from tunery.settings.recipe import Recipe
 
 _FROM_THE_RUN = (
     "method",
+    "rewards",  # never called here, but an RL method asks for them
     "template_args",
     "date",
     "max_new_tokens",
