@@ -219,6 +219,22 @@ def test_a_run_on_bare_prompts_is_asked_bare_and_keeps_its_template(chats, tiny,
     assert asked[-1].tolist() == (templated if chats else first("red"))["input_ids"]
 
 
+def test_bare_prompts_suit_named_templates_and_say_where_they_do_not_hold(tiny, tmp_path, capsys):
+    tokenizer = transformers.AutoTokenizer.from_pretrained(tiny())
+    tokenizer.chat_template = dict.fromkeys(["default", "tool_use"], tokenizer.chat_template)
+    settings = {"tokenizer": tokenizer, "bare_prompts": True, "out": tmp_path / "run", **EXACT}
+    run = tunery.train(model=tiny(), data=[{"prompt": "red", "completion": "cat"}], **settings)
+    assert transformers.AutoTokenizer.from_pretrained(run.model).chat_template == tokenizer.chat_template
+    assert "bare_prompts" not in capsys.readouterr().err
+    tunery.evaluate(run, data=[{"question": "red", "answer": "cat"}])
+    assert "bare_prompts" in capsys.readouterr().err
+
+
+def test_chat_drops_the_runs_system_prompt_for_null(run, asked):
+    assert main(["chat", str(run.path), "--prompt", "red", "--system", "null", *FLAGS]) == 0
+    assert "system" not in transformers.AutoTokenizer.from_pretrained(run.model).decode(asked[0])
+
+
 def test_a_classifier_is_scored_as_a_run_and_as_a_model_but_cannot_chat(tiny, tmp_path, capsys):
     rows = [{"text": row["ask"], "label": "ab"[index % 2]} for index, row in enumerate(ROWS)]
     run = train(tiny(), tmp_path, method="classify", data=rows, columns=None, eval={"data": rows[:5]})

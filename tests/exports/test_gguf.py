@@ -82,6 +82,14 @@ def test_a_model_of_running_text_is_prompted_with_bare_text(trained, base, tmp_p
     assert 'TEMPLATE """{{ .Prompt }}"""' in (tmp_path / "out.Modelfile").read_text()
 
 
+def test_a_run_on_bare_prompts_is_exported_with_bare_prompts(trained, base, tmp_path, capsys):
+    run = trained(base("llama3"), data=[{"prompt": "Say one", "completion": " cat"}], bare_prompts=True)
+    assert metadata(tunery.export(run, tmp_path / "out.gguf"))["tokenizer.ggml.add_bos_token"]
+    assert 'TEMPLATE """{{ .Prompt }}"""' in (tmp_path / "out.Modelfile").read_text()
+    assert "without the chat template" in " ".join(capsys.readouterr().err.split())
+    assert "apply_chat_template" not in (tunery.export(run, tmp_path / "hf") / "README.md").read_text()
+
+
 @pytest.mark.parametrize(
     ("family", "message"),
     [("gpt2", "of the gpt2 family"), ("dynamic-rope", "dynamic rope"), ("odd-split", "splits text unlike")],

@@ -140,6 +140,23 @@ def test_a_resume_extends_a_run_but_keeps_what_it_learns_from(job, unbroken):
     assert (run.recipe["steps"], run.recipe["epochs"]) == (6, None)
 
 
+def test_a_key_that_a_resume_clears_takes_its_default(job):
+    run = tunery.train(**job, steps=1, callbacks=[stop_at(1)])
+    tunery.resume(run, steps=None, lr=None, callbacks=None, trackers=None)
+    assert [run.recipe[key] for key in ("steps", "epochs", "lr", "callbacks")] == [None, 1, 2e-4, []]
+    assert [event["lr"] for event in run.metrics] == [1e-3, 2e-4, 2e-4]
+
+
+def test_a_run_reads_its_own_examples_while_the_cache_is_lost(job, unbroken, monkeypatch):
+    def spoil(step):  # as a deletion on another machine looks from NFS
+        for file in Path(os.environ["TUNERY_CACHE"]).rglob("*.arrow"):
+            with file.open("r+b") as opened:
+                opened.write(bytes(file.stat().st_size))
+
+    monkeypatch.setattr("tunery.run.writing.link_or_copy", shutil.copyfile)
+    assert losses(tunery.train(**job, steps=6, callbacks=[spoil])) == unbroken
+
+
 def test_a_run_of_a_newer_format_is_refused(tmp_path):
     (tmp_path / "run.json").write_text('{"format": 99}')
     with pytest.raises(StorageError, match=r"format 99.*Upgrade"):

@@ -252,6 +252,24 @@ def test_a_training_file_is_never_its_own_test_split(trl, tiny, tmp_path, capsys
         assert "nothing to evaluate on" in capsys.readouterr().err
 
 
+def test_a_saved_data_set_is_evaluated_on_only_where_it_has_another_split(tiny, tmp_path):
+    datasets = pytest.importorskip("datasets")
+    rows = datasets.Dataset.from_dict({"text": ["the red cat sleeps"] * 9})
+    rows.save_to_disk(tmp_path / "whole")
+    datasets.DatasetDict(train=rows, validation=rows, test=rows).save_to_disk(tmp_path / "split")
+    line = f"--model_name_or_path {tiny('gpt2')} --eval_strategy epoch --dataset_name {tmp_path}"
+    assert picked(translated(f"{line}/whole --do_train")["eval"], "holdout data") == [0.05, {}]
+    assert translated(f"{line}/whole")["eval"]["data"] == {}
+    assert list(translated(f"{line}/split --do_train")["eval"]["data"]) == ["validation"]
+    assert list(translated(f"{line}/split")["eval"]["data"]) == ["test"]
+
+
+def test_a_prompt_column_beside_a_chat_asks_for_no_bare_prompts(tiny, tmp_path):
+    turns = [{"role": "user", "content": "red"}, {"role": "assistant", "content": "cat"}]
+    data = write_jsonl(tmp_path / "a.jsonl", [{"prompt": "red", "messages": turns}])
+    assert not translated(f"--model_name_or_path {tiny()} --dataset_name {data}")["bare_prompts"]
+
+
 def test_line_by_line_keeps_the_lines_in_a_batch(tiny, tmp_path):
     (tmp_path / "a.txt").write_text("red cat\n" * 400)  # four tokens with their frame, so eight in an example
     line = f"--model_name_or_path {tiny('bert')} --train_file {tmp_path / 'a.txt'} --line_by_line"

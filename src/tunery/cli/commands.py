@@ -92,6 +92,7 @@ def chat(options: argparse.Namespace) -> None:
     if not 0 <= options.temperature < float("inf"):
         raise SettingError("--temperature takes 0, for the likeliest answer, or a positive number.")
     settings = {key: value for key in _CHAT_KEYS if (value := getattr(options, key)) is not None}
+    settings = {key: None if value == "null" else value for key, value in settings.items()}
     conversation = Conversation(options.target, options.checkpoint, options.temperature, settings)
     for line in lines(options.prompt):
         try:

@@ -33,6 +33,10 @@ class Store(Sequence[Example]):
     """A finished file. Only the pages that are asked for are read."""
 
     def __init__(self, path: str | Path) -> None:
+        self.read_from(path)
+
+    def read_from(self, path: str | Path) -> None:
+        """Later calls must name a copy of the same file."""
         self.path = Path(path)
         try:
             self._file = pa.ipc.open_file(pa.memory_map(str(path)))

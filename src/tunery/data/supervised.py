@@ -78,6 +78,8 @@ class SupervisedEncoder:
 
     def _cautions(self, chats: list[Conversation]) -> Iterator[str]:
         """What works, but probably not as the user means it."""
+        if self._recipe.bare_prompts:
+            yield "`bare_prompts` holds only for texts in `prompt` and `completion`, with no system prompt"
         if ends := self.chat.end_tokens():
             ending = f"it ends answers with {ends[0]}"
             if ends[0] not in self.chat.tokenizer.get_added_vocab():

@@ -60,6 +60,8 @@ def has_own_template(tokenizer: Any) -> bool:
 
 def with_plain_template(tokenizer: Any) -> Any:
     """A copy to save with a base model that learned plain completions: its prompt is the user's bare text."""
+    if has_own_template(tokenizer) or not tokenizer.chat_template:
+        return tokenizer
     tokenizer = copy.deepcopy(tokenizer)
     # SentencePiece puts a space before a text, but may not after a BOS that the template prints.
     split = tokenizer.tokenize

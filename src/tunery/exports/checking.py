@@ -30,12 +30,12 @@ class Behaviour:
 class Probe:
     """The inputs: a few training sequences for the model, and prompts made of them for the tokenizer."""
 
-    def __init__(self, sequences: Sequence[Tokens], tokenizer: Any, recipe: Recipe, generates: bool) -> None:
+    def __init__(self, sequences: Sequence[Tokens], tokenizer: Any, recipe: Recipe, chats: bool) -> None:
         self.sequences, self.recipe = sequences, recipe
         decoded = (tokenizer.decode(part.ids[-_LENGTH:], skip_special_tokens=True) for part in sequences)
         self.texts = [_TEXT, *(text.strip() for text in decoded if text.strip())]
         self.chats: list[list[Message]] = []
-        if generates and tokenizer.chat_template and recipe.method != "text":
+        if chats and tokenizer.chat_template and recipe.method != "text":
             chat = Chat(tokenizer, recipe.template_args, recipe.date)
             for text in self.texts:
                 for roles in (["user"], ["system", "user"], ["user", "assistant", "user"]):

@@ -64,8 +64,7 @@ class Text(Sft):
 
     def adopt(self, train: Mapping[str, Store]) -> None:
         self.recipe = with_holdout(self.recipe, train)
-        if self.tokenizer.chat_template and isinstance(self.tokenizer.chat_template, str):
-            self.tokenizer = with_plain_template(self.tokenizer)  # so that chat continues the user's text
+        self.tokenizer = with_plain_template(self.tokenizer)  # so that chat continues the user's text
 
     def metrics(self) -> dict[str, Metric]:
         return super().metrics() | {"bits_per_byte": ratio("loss", "bytes", lambda nats: nats / math.log(2))}

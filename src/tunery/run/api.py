@@ -78,6 +78,7 @@ def train_with(recipe: Recipe, team: Team) -> Run:
             job.base = locate(str(folder / "base"), None, recipe.trust_remote_code)
         executor = assemble(job, device)
         run = team.lead(lambda: writing.create(folder, job, executor))
+        job.read_from(run)
         Training(run, job, executor, evaluator, _callbacks(recipe, team)).finish()
     if not isinstance(recipe.model, str) and team.leads:
         hand_back(recipe.model, executor.network.model if team.size == 1 else recipe.model, run.model)
@@ -109,7 +110,7 @@ def resume_with(run: Run, recipe: Recipe, team: Team) -> Run:
         training = Training(run, job, executor, evaluator, _callbacks(recipe, team))
         if checkpoint:
             training.restore(read_state(checkpoint, mapped=isinstance(executor, ShardedExecutor)))
-        team.lead(lambda: writing.note_resume(run, recipe, executor))
+        team.lead(lambda: writing.note_resume(run, job.recipe, executor))
         training.finish()
     return run
 

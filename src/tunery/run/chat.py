@@ -131,4 +131,4 @@ def _with_template(tokenizer: Any, recipe: Recipe, encoder_decoder: bool) -> Any
     tokenizer = prepare_tokenizer(tokenizer, recipe)
     if encoder_decoder:
         return with_source_template(tokenizer, recipe)
-    return with_plain_template(tokenizer) if tokenizer.chat_template else tokenizer
+    return with_plain_template(tokenizer)

@@ -7,6 +7,7 @@ from typing import Any
 from tunery.core.console import notice, warn
 from tunery.core.errors import SettingError, StorageError
 from tunery.core.secrets import without_secrets
+from tunery.data.tokenizer import has_own_template
 from tunery.devices import host
 from tunery.exports import destination, hub
 from tunery.exports.card import Card, loader_name
@@ -113,5 +114,8 @@ def _open(job: Job, folder: Path, exact: bool) -> Checkpoint:
         precision = "bf16"
     store = next(iter(job.stores["train"].values()))
     sequences = [store[index].parts[-1] for index in range(min(len(store), _PROBED_EXAMPLES))]
-    probe = Probe(sequences, method.tokenizer, job.recipe, generates=empty.can_generate())
+    bare = job.recipe.bare_prompts and all(s.account.bare_prompts for s in job.stores["train"].values())
+    if bare and has_own_template(method.tokenizer):
+        warn("The run learned bare prompts. Ask the export without the chat template, which it still holds.")
+    probe = Probe(sequences, method.tokenizer, job.recipe, chats=empty.can_generate() and not bare)
     return Checkpoint(find_model(str(folder), None, trust), method, probe, precision)

@@ -19,7 +19,7 @@ from tunery.data.store import Store
 from tunery.methods import Method, find_method
 from tunery.models.loading import ModelRef, explained, load_config, load_tokenizer, locate
 from tunery.run.folder import Run, read_json
-from tunery.run.resolving import find_model, new_method
+from tunery.run.resolving import find_model, new_method, with_defaults
 from tunery.settings.recipe import Recipe
 
 HELD_OUT = "holdout"
@@ -77,6 +77,12 @@ class Job:
         stores = self.stores["train"].values()
         return max((store[int(store.lengths().argmax())] for store in stores), key=lambda found: found.tokens)
 
+    def read_from(self, run: Run) -> None:
+        """Leave the cache for the run's copies: on NFS, being open saves no file from eviction."""
+        for kind, stores in self.stores.items():
+            for number, store in enumerate(stores.values()):
+                store.read_from(store_path(run.path, kind, number))
+
 
 def store_path(folder: Path, kind: str, number: int) -> Path:
     return folder / "examples" / f"{kind}-{number}.arrow"
@@ -120,7 +126,9 @@ def reopen_job(run: Run, recipe: Recipe) -> Job:
     )
     own = latest if run.checkpoints else ModelRef(str(run.path / "tokenizer"), None, recipe.trust_remote_code)
     config = load_config(latest)
-    method = find_method(str(recipe.method), config)(recipe, load_tokenizer(own), config)
+    method_class = find_method(str(recipe.method), config)
+    # A key that the command has cleared takes its default again.
+    method = method_class(with_defaults(recipe, method_class, config), load_tokenizer(own), config)
     stores = {
         kind: {name: Store(store_path(run.path, kind, number)) for number, name in enumerate(digests)}
         for kind, digests in read_json(run.path / "run.json")["data"].items()

@@ -77,16 +77,22 @@ def _find_tokenizer(recipe: Recipe, base: ModelRef | None) -> Any:
     return tokenizer
 
 
-def _resolve(recipe: Recipe, kind: type[Method], config: PreTrainedConfig, limit: int | None) -> Recipe:
-    """Fill in what the recipe leaves open, and make its paths independent of the working directory."""
+def with_defaults(recipe: Recipe, kind: type[Method], config: PreTrainedConfig) -> Recipe:
     chosen = {"date": datetime.date.today().isoformat(), **kind.defaults(recipe, config)}
     if recipe.steps:
         del chosen["epochs"]
-    chosen = {key: value for key, value in chosen.items() if getattr(recipe, key) is None}
-    length = recipe.max_length or chosen["max_length"]
-    if limit and length > limit:
-        if recipe.max_length:
-            warn(f"max_length is {length}, but the model has {limit} positions. Using {limit}.")
+    return recipe.model_copy(
+        update={key: value for key, value in chosen.items() if getattr(recipe, key) is None}
+    )
+
+
+def _resolve(recipe: Recipe, kind: type[Method], config: PreTrainedConfig, limit: int | None) -> Recipe:
+    """Fill in what the recipe leaves open, and make its paths independent of the working directory."""
+    asked, recipe = recipe.max_length, with_defaults(recipe, kind, config)
+    chosen: dict[str, Any] = {}
+    if limit and (recipe.max_length or 0) > limit:
+        if asked:
+            warn(f"max_length is {asked}, but the model has {limit} positions. Using {limit}.")
         chosen["max_length"] = limit
     if recipe.lora and recipe.lora.alpha is None:
         chosen["lora"] = recipe.lora.model_copy(update={"alpha": 2.0 * recipe.lora.rank})

@@ -47,8 +47,13 @@ class Inputs:
         return set(Columns(ROLES, None).match(list(self.row)))
 
     def is_apart(self, source: Source) -> bool:
-        """Whether to evaluate on `source` is to read other files than training does."""
-        return set(open_source(source, evaluation=True).files).isdisjoint(self.opened.files)
+        """Whether to evaluate on `source` is to read other files, or another split, than training does."""
+        other = open_source(source, evaluation=True)
+        return (
+            set(other.files).isdisjoint(self.opened.files)
+            if other.files
+            else other.split != self.opened.split
+        )
 
 
 def train_split(command: Command, draft: Recipe) -> Keys:
@@ -78,7 +83,8 @@ def as_trl(command: Command, inputs: Inputs) -> Keys:
         command.notices.append(
             "As in TRL, users' turns are trained too, unless you give --assistant_only_loss."
         )
-    return keys | ({"bare_prompts": True} if isinstance(row.get("prompt"), str) else {})
+    bare = isinstance(row.get("prompt"), str) and "completion" in row
+    return keys | ({"bare_prompts": True} if bare else {})
 
 
 def _trains_answers(command: Command, row: dict[str, Any]) -> bool:

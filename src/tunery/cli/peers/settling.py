@@ -61,7 +61,7 @@ def settle(command: Command, keys: Keys) -> Keys:
 def _evaluation(command: Command, keys: Keys, inputs: scripts.Inputs) -> Keys:
     """A file, or a folder that has no splits, is not evaluated on the rows that it trains on."""
     sets = keys.get("eval.data", {})
-    if inputs.opened.files and not command["validation_file"]:
+    if not inputs.opened.split and not command["validation_file"]:
         sets = {name: source for name, source in sets.items() if inputs.is_apart(Source(**source))}
     if "eval.best" not in keys:
         return {"eval.data": sets}

@@ -26,6 +26,8 @@ class Opened(ABC):
     """Whether the rows are the lines of plain text, {"text": line}, which joined restore their file."""
     features: Mapping[str, Any] = MappingProxyType({})
     """A `datasets` object's column types, which know the names of labels."""
+    split: str | None = None
+    """Which split of a `datasets` object is read, if it has any."""
 
     def __init__(self, source: Source, name: str) -> None:
         self.source = source

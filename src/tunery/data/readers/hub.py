@@ -44,6 +44,7 @@ def load(source: Source, evaluation: bool) -> Opened:
 
 
 def open_dataset(source: Source, data: Any, name: str, evaluation: bool) -> Opened:
+    split = None
     if isinstance(data, Mapping):
         split = choose_split(name, list(data), source.split, evaluation)
         if not source.split and len(data) > 1:
@@ -53,7 +54,7 @@ def open_dataset(source: Source, data: Any, name: str, evaluation: bool) -> Open
         opened: Opened = _Stored(source, name, data)
     else:  # a stream's rows, or those of a transform, are known only by running it
         opened = Generated(source, name, lambda: data if hasattr(data, "__len__") else data.with_format(None))
-    opened.features = data.features or {}
+    opened.features, opened.split = data.features or {}, split
     return opened
 
 
