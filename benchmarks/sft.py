@@ -4,7 +4,7 @@
     python benchmarks/sft.py lora banking drone long
 
 Every tool takes 16 examples a step in file order, with an answer-only loss and a constant rate of 1e-4.
-The first step is left out of the timing. The Trainer runs with several settings, and its fastest counts.
+The first step is left out of the timing. Each peer runs with several settings, and its fastest counts.
 """
 
 import argparse
@@ -192,7 +192,8 @@ def compare(job: str, options: argparse.Namespace) -> None:
     if job == "gsm8k":
         # No setting of the Trainer's, but it shows how much of the gain is the allocator's.
         peers["Trainer, keeping pages"] = peer("Trainer", **peers["Trainer"]["settings"], keep_pages=True)
-        peers["TRL"] = peer("TRL", 8, "sdpa")
+        peers["TRL"] = fastest(partial(peer, "TRL"), rate, options.micro_batches, options.attention)
+        peers["TRL, its default micro-batch"] = peer("TRL", 8, "sdpa")
     for name, theirs in peers.items():
         gap = max(abs(a - b) for a, b in zip(ours["loss"], theirs["loss"], strict=True))
         print(
@@ -205,10 +206,8 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
     parser.add_argument("jobs", nargs="*", default=["gsm8k"], help=" ".join(JOBS))
     parser.add_argument("--steps", type=int, default=6)
-    parser.add_argument(
-        "--micro-batches", type=int, nargs="+", default=[1, 2, 4, 8], help="for the Trainer to try"
-    )
-    parser.add_argument("--attention", nargs="+", default=["sdpa", "eager"], help="for the Trainer to try")
+    parser.add_argument("--micro-batches", type=int, nargs="+", default=[1, 2, 4, 8], help="for peers to try")
+    parser.add_argument("--attention", nargs="+", default=["sdpa", "eager"], help="for peers to try")
     parser.add_argument("--settings", type=json.loads, default={}, help="more of tunery's recipe, as JSON")
     parser.add_argument("--side", type=json.loads, help=argparse.SUPPRESS)
     options = parser.parse_args()
