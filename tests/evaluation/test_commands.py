@@ -228,6 +228,9 @@ def test_bare_prompts_suit_named_templates_and_say_where_they_do_not_hold(tiny, 
     assert "bare_prompts" not in capsys.readouterr().err
     tunery.evaluate(run, data=[{"question": "red", "answer": "cat"}])
     assert "bare_prompts" in capsys.readouterr().err
+    plain = {"prompt": "red", "completion": "cat"}
+    tunery.evaluate(run, data=[plain | {"system": ""}, plain | {"system": "sing"}])
+    assert "some joined as they are and some in" in " ".join(capsys.readouterr().err.split())
 
 
 def test_chat_drops_the_runs_system_prompt_for_null(run, asked):

@@ -264,6 +264,16 @@ def test_a_saved_data_set_is_evaluated_on_only_where_it_has_another_split(tiny, 
     assert list(translated(f"{line}/split")["eval"]["data"]) == ["test"]
 
 
+def test_a_lone_split_is_not_its_own_evaluation_set(tiny, tmp_path):
+    datasets = pytest.importorskip("datasets")
+    rows = datasets.Dataset.from_dict({"sentence": ["red cat", "blue dog"] * 5, "label": [0, 1] * 5})
+    datasets.DatasetDict(data=rows).save_to_disk(tmp_path / "lone")
+    datasets.DatasetDict(train=rows, validation=rows).save_to_disk(tmp_path / "split")
+    line = f"--model_name_or_path {tiny('bert')} --do_train --do_eval --dataset_name {tmp_path}"
+    assert translated(f"{line}/lone")["eval"]["data"] == {}
+    assert list(translated(f"{line}/split")["eval"]["data"]) == ["validation"]
+
+
 def test_a_prompt_column_beside_a_chat_asks_for_no_bare_prompts(tiny, tmp_path):
     turns = [{"role": "user", "content": "red"}, {"role": "assistant", "content": "cat"}]
     data = write_jsonl(tmp_path / "a.jsonl", [{"prompt": "red", "messages": turns}])

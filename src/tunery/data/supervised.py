@@ -67,7 +67,8 @@ class SupervisedEncoder:
             return without_template(description, all(chat.plain for chat in chats), self.chat)
         if all(map(self._is_plain, chats)):
             return Detected(f"{description}, joined as they are", bare_prompts=True)
-        return Detected("; ".join([f"{description}, in the chat template", *self._cautions(chats)]))
+        some = "some joined as they are and some " if any(map(self._is_plain, chats)) else ""
+        return Detected("; ".join([f"{description}, {some}in the chat template", *self._cautions(chats)]))
 
     def _readable(self, rows: Sequence[Row]) -> Iterator[Sample]:
         for row in rows:

@@ -59,10 +59,14 @@ def settle(command: Command, keys: Keys) -> Keys:
 
 
 def _evaluation(command: Command, keys: Keys, inputs: scripts.Inputs) -> Keys:
-    """A file, or a folder that has no splits, is not evaluated on the rows that it trains on."""
+    """Data that has no splits, or only one, is not evaluated on the rows that it trains on."""
     sets = keys.get("eval.data", {})
-    if not inputs.opened.split and not command["validation_file"]:
-        sets = {name: source for name, source in sets.items() if inputs.is_apart(Source(**source))}
+    if not command["validation_file"]:
+        sets = {
+            name: source
+            for name, source in sets.items()
+            if (inputs.opened.split and "split" in source) or inputs.is_apart(Source(**source))
+        }
     if "eval.best" not in keys:
         return {"eval.data": sets}
     first_set = "".join(f"{name}/" for name in list(sets)[:1])
