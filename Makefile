@@ -3,7 +3,7 @@ BIN := .venv/bin
 INSTALL := $(BIN)/pip install --quiet --constraint constraints.txt
 export HF_HUB_DISABLE_TELEMETRY := 1
 
-.PHONY: install demo test test-install test-xla soak models docs lint constraints
+.PHONY: install demo test test-slow test-install test-xla soak models docs lint constraints
 
 install: .venv/.dev
 
@@ -11,7 +11,10 @@ demo: .venv/.core
 	$(BIN)/python examples/demo/demo.py
 
 test: .venv/.dev
-	$(BIN)/pytest --numprocesses 2 --dist loadfile
+	$(BIN)/pytest --numprocesses 2 --dist loadfile -m "not slow"
+
+test-slow: .venv/.dev
+	$(BIN)/pytest --numprocesses 2 --dist loadfile -m slow
 
 test-install: .venv/.dev
 	$(BIN)/python tests/installs.py
