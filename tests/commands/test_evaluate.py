@@ -1,15 +1,18 @@
+import csv
 import json
 import shutil
 from pathlib import Path
 
 import pytest
+import torch
 import transformers
 from harness import EXACT
 from small_runs import FLAGS, ROWS, SYSTEM, assert_as_in_training, train
-from tiny_models import chat_rows, write_jsonl, write_prose
+from tiny_models import chat_rows, labelled_rows, write_jsonl, write_prose
 
 import tunery
 from tunery.cli.main import main
+from tunery.cli.table import show
 from tunery.commands import evaluate as evaluating
 
 
@@ -171,3 +174,54 @@ def test_the_e2e_example_scores_sixty_inputs_against_all_their_references(
     assert "test/bleu" in tunery.evaluate(run)[0]["metrics"]
     predictions = read_jsonl(run.path / "predictions" / "step-1-test.jsonl")
     assert (len(predictions), sum("metrics" in line for line in predictions)) == (421, 60)
+
+
+@pytest.mark.parametrize("adapter", [False, True])
+def test_a_live_model_is_scored_and_left_as_it_was(adapter, tiny, tmp_path):
+    model = transformers.AutoModelForCausalLM.from_pretrained(tiny())
+    if adapter:
+        peft = pytest.importorskip("peft")
+        model = peft.get_peft_model(model, peft.LoraConfig(r=2, init_lora_weights=False))
+    model.train()(torch.tensor([[1, 2]])).logits.sum().backward()
+    torch.nn.init.normal_(next(p for p in model.parameters() if p.requires_grad))  # unlike its folder
+
+    def state():
+        weights = [(p.dtype, p.requires_grad, p.tolist(), p.grad is None) for p in model.parameters()]
+        layers = [(layer.training, sorted(vars(layer))) for layer in model.modules()]
+        configs = model.config.to_dict(), model.config._attn_implementation, model.generation_config.to_dict()
+        return weights, layers, configs
+
+    before, settings = state(), {"data": chat_rows(4), "metrics": "f1", "max_new_tokens": 3, **EXACT}
+    (found,) = tunery.evaluate(model, to=tmp_path / "a", **settings)
+    pairs = [{"prompt": "red", "chosen": "cat", "rejected": "dog"}]
+    tunery.evaluate(
+        model, data=pairs, to=tmp_path / "a", new_tokens=["<new>"], **EXACT | {"precision": "bf16"}
+    )
+    assert state() == before
+    (model.merge_and_unload() if adapter else model).save_pretrained(tmp_path / "saved")
+    (saved,) = tunery.evaluate(tmp_path / "saved", tokenizer=tiny(), to=tmp_path / "a", **settings)
+    assert found["metrics"] == pytest.approx(saved["metrics"], rel=1e-4)
+
+
+def test_a_classifier_gets_a_csv_and_a_table_by_class(tiny, tmp_path, capsys):
+    kind = transformers.AutoModelForSequenceClassification
+    model = kind.from_pretrained(tiny("bert"), id2label=dict(enumerate(["cat", "dog", "bird", "=fish"])))
+    model.classifier.bias.data = torch.tensor([9.0, 0, 0, 0])
+    rows, to = labelled_rows(5), tmp_path / "found.csv"
+    rows[0]["text"] = "=cat"
+    for _ in range(2):  # it replaces its own file
+        show(evaluating.results(model, None, False, to, {"data": rows, **EXACT}))
+    lines = [line.split() for line in capsys.readouterr().out.splitlines()]
+    assert lines[-3:] == [
+        ["cat", "0.400", "1.000", "0.571", "2"],
+        ["dog", "–", "0.000", "0.000", "2"],
+        ["bird", "–", "0.000", "0.000", "1"],
+    ]
+    assert lines[3][-4:] == ["0.4000", "0.1176", "to", "0.7693"]
+    with to.open(encoding="utf-8-sig", newline="") as file:
+        found = list(csv.DictReader(file))
+    assert [row["columns.text"] for row in found] == ["'=cat", *(row["text"] for row in rows[1:])]
+    assert {row["prediction"] for row in found} == {"cat"}
+    to.write_text("checkpoint,set\n")
+    with pytest.raises(tunery.TuneryError, match="would be replaced"):
+        tunery.evaluate(model, data=rows, to=to)

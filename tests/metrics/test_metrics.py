@@ -176,3 +176,16 @@ def test_intervals_are_as_wide_as_the_standard_error_says_whatever_the_chunks(me
         intervals.append(tally.interval())
     assert intervals[0] == pytest.approx(intervals[1])
     assert intervals[0] == pytest.approx([0.5 - 1.96 * 0.025, 0.5 + 1.96 * 0.025], abs=0.012)
+
+
+@pytest.mark.parametrize(("right", "expected"), [(0, [0, 0.5615]), (1, [0.0615, 0.7923]), (3, [0.4385, 1])])
+def test_a_share_of_a_few_rows_has_wilsons_interval(right, expected):
+    tally = Tally(find_metrics(["exact_match"])["exact_match"])
+    tally.add(np.array([[n < right, 1] for n in range(3)] + [[0, 0]], float), [0, 1, 2, 3])
+    assert tally.interval() == pytest.approx(expected, abs=1e-4)
+
+
+def test_equal_scores_that_are_no_share_have_no_interval():
+    tally = Tally(find_metrics(["f1"])["f1"], seed=0)
+    tally.add(np.array([[0.3, 1]] * 3), [0, 1, 2])
+    assert tally.interval() is None

@@ -110,7 +110,7 @@ def test_every_number_gets_a_curve(tmp_path):
     ]
     page = report(make_run(tmp_path / "a", events))
     found = figures(page)
-    assert list(found) == ["Reward", "Loss", "Learning rate", "Throughput (tokens/s)", "held/loss"]
+    assert list(found) == ["held/loss", "Reward", "Loss", "Learning rate", "Throughput (tokens/s)"]
     assert text(found["Throughput (tokens/s)"].find(".//circle")) == "step 1: 150"
     assert rows(page, "evaluation")[1] == ["held/loss", "3 → 1.5"]
 
@@ -149,12 +149,14 @@ def test_answers_are_paired_by_prompt(tmp_path):
 
 
 def test_the_row_account_groups_its_reasons(tmp_path):
-    dropped = [{"file": "a.jsonl", "line": line, "reason": "no answer"} for line in range(1, 8)]
+    dropped = [{"file": "a.jsonl", "line": line, "reason": f"{line} tokens"} for line in range(1, 8)]
     cut = [{"file": "a.jsonl", "line": line, "reason": f"{line} tokens"} for line in range(100, 130)]
-    found = rows(report(make_run(tmp_path / "a", data={"train": {"a": account(cut, dropped)}})), "rows")
+    page = report(make_run(tmp_path / "a", data={"train": {"a": account(cut, dropped)}}))
+    found = rows(page, "rows")
     assert found[1] == ["train", "a", "chat", "1,000", "993", "30", "7", "990", "12,345"]
-    assert ["10", "other reasons", "see data.json"] in found
-    assert found[-1] == ["7", "no answer", ", ".join([*(f"a.jsonl:{n}" for n in range(1, 6)), "…"])]
+    assert found[3:] == [["7", "1 to 7 tokens", "a.jsonl:1, 2, 3, 4, 5, …"]]
+    (line,) = page.findall(".//*[@id='rows']/p")
+    assert text(line) == "a: 30 cut to max_length, at a.jsonl:100, 101, 102, 103, 104, …"
 
 
 @pytest.mark.parametrize("size", [2, 77])
@@ -254,3 +256,56 @@ def test_the_report_does_not_import_torch():
 def test_a_credential_in_the_recipe_is_hidden(tmp_path):
     page = report(make_run(tmp_path / "a", template_args={"api_key": "hunter2"}))
     assert "(hidden)" in text(page) and "hunter2" not in text(page)
+
+
+def scored(*values, name="held/loss", **more):
+    return [
+        {"event": "eval", "step": step, "metrics": {"held/loss": 9 - step, name: value}, **more}
+        for step, value in enumerate(values)
+    ]
+
+
+@pytest.mark.parametrize(
+    ("name", "settings", "expected"),
+    [
+        ("held/loss", {}, [["b best", "3"], ["a", "4"]]),
+        ("held/loss", {"best": "held/loss"}, [["a best", "2"], ["b", "3"]]),
+        ("held/exact_match", {}, [["a best", "4"], ["b", "3"]]),
+        ("held/errors", {"best": "held/errors", "goal": "min"}, [["a best", "2"], ["b", "3"]]),
+    ],
+)
+def test_the_score_of_the_published_model_leads_and_the_best_run_is_marked(
+    tmp_path, name, settings, expected
+):
+    curves = {"diverged": (1, math.nan), "unstarted": (1,), "a": (1, 2, 4), "b": (1, 5, 3)}
+    runs = [
+        make_run(tmp_path / key, scored(*curve, name=name), eval=settings) for key, curve in curves.items()
+    ]
+    page = report(*runs)
+    assert [row[:2] for row in rows(page, "runs")] == [
+        ["Run", name],
+        *expected,
+        ["diverged", "–"],
+        ["unstarted", "–"],
+    ]
+    sections = [section.get("id") for section in page.iter("section")]
+    assert sections[:3] == ["score", "evaluation", "training"]
+    assert f"{expected[0][1]} from 1 untrained" in text(page.find(".//*[@id='score']"))
+
+
+def test_one_run_has_its_interval_and_classes_and_is_not_called_best(tmp_path):
+    classes = {"held": {"cat": {"precision": None, "recall": 0, "f1": 0, "rows": 3}}}
+    events = scored(0, 0, name="held/accuracy", intervals={"held/accuracy": [0, 0.5615]}, classes=classes)
+    page = report(make_run(tmp_path / "a", events))
+    assert "0 to 0.561" in text(page.find(".//*[@id='score']"))
+    assert rows(page, "runs")[1][0] == "a"
+    assert rows(page, "classes")[1] == ["cat", "–", "0.000", "0.000", "3"]
+
+
+@pytest.mark.parametrize("opening", ["Be kind. " * 900 + "\n", "Be kind. " * 20 + "\n", "Be kind. " * 900])
+def test_a_long_prompt_shows_its_question(tmp_path, opening):
+    questions = ["What is red?", "What is blue?"]
+    page = report(make_run(tmp_path / "a", [samples(1, *((opening + text, "") for text in questions))]))
+    shown = [folded.tail for folded in page.findall(".//*[@id='answers']//details")]
+    assert [text.rpartition(". ")[2] for text in shown] == questions
+    assert max(map(len, shown)) <= (14 if opening.endswith("\n") else 500)

@@ -81,6 +81,16 @@ def evaluate(options: argparse.Namespace) -> Any:
     return [result.as_json() for result in found]
 
 
+def predict(options: argparse.Namespace) -> None:
+    """Answer, classify or score every row of a file."""
+    from tunery.cli.flags import recipe_values
+
+    own = {key: getattr(options, key) for key in ("to", "checkpoint", "temperature", "top_k")}
+    if "data" not in (settings := recipe_values(options)):
+        raise SettingError("Give the rows to predict with --data.")
+    _say(f"The predictions are in {tunery.predict(options.target, **own, **settings)}")
+
+
 def chat(options: argparse.Namespace) -> None:
     """Talk to a model: one prompt, or a turn for each line of standard input."""
     from tunery.cli.prompting import lines

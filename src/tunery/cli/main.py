@@ -12,7 +12,7 @@ from pathlib import Path
 from typing import Any
 
 import tunery
-from tunery.cli.handlers import chat, doctor, evaluate, export, inspect, report, resume, train
+from tunery.cli.handlers import chat, doctor, evaluate, export, inspect, predict, report, resume, train
 from tunery.core.errors import TuneryError
 
 Parser = argparse.ArgumentParser
@@ -22,6 +22,10 @@ _DEVICES = "auto|cpu|cuda|mps|xpu|xla"
 _EVAL_KEYS = (
     "Recipe keys are flags too, such as --data FILE, --data.limit N, --columns.prompt NAME, "
     "--max-new-tokens N, --eval.answer-pattern, --device and --precision."
+)
+_PREDICT_KEYS = (
+    "--data names the rows. Other recipe keys are flags too, such as --columns.prompt NAME, --system TEXT, "
+    "--max-new-tokens N, --max-length N and --devices N. After a kill, the same command goes on."
 )
 
 
@@ -95,10 +99,15 @@ def _parser(arguments: Sequence[str], every_command: bool = False) -> Parser:
         action=argparse.BooleanOptionalAction,
         help="score the model that the run started from too (default: for the table, not for --json)",
     )
-    flag(
-        "--to", metavar="PATH", help="a folder or .jsonl file for the predictions (default: RUN/predictions)"
-    )
+    flag("--to", metavar="PATH", help="a folder, .jsonl or .csv for predictions (default: RUN/predictions)")
     flag("--json", action="store_true", help="print JSON and nothing else")
+
+    flag = add(predict, keys="RUN|MODEL --data FILE --to FILE", epilog=_PREDICT_KEYS)
+    flag("target", metavar="RUN|MODEL", help="a run folder, a checkpoint, a model's folder or a hub id")
+    flag("--to", required=True, metavar="FILE", help="a .jsonl or .csv file")
+    flag("--checkpoint", metavar="best|last|STEP", help="default: best")
+    flag("--temperature", type=float, default=0.0, metavar="T", help="default: 0, the likeliest answer")
+    flag("--top-k", type=int, metavar="K", help="how many of a classifier's labels to rank (default: 3)")
 
     flag = add(chat)
     flag("target", metavar="RUN|MODEL", help="a run folder, a checkpoint, a model's folder or a hub id")

@@ -10,7 +10,8 @@ from typing import Any
 from rich.progress import Progress
 
 from tunery.core.console import console, notice, warn
-from tunery.core.errors import DataError, ModelError, SettingError
+from tunery.core.errors import DataError, ModelError
+from tunery.core.metric import Classes
 from tunery.devices.accelerators import open_device
 from tunery.devices.device import Device
 from tunery.evaluation.evaluator import Evaluator
@@ -28,10 +29,13 @@ class Result:
     target: Target
     metrics: Mapping[str, float]
     intervals: Mapping[str, list[float] | None] = field(default_factory=dict)
+    classes: Mapping[str, Classes] = field(default_factory=dict)
+    """Of a classifier, by set."""
 
     def as_json(self) -> dict[str, Any]:
         metrics = {name: value if math.isfinite(value) else None for name, value in self.metrics.items()}
-        return {"checkpoint": self.target.name, "step": self.target.step, "metrics": metrics}
+        found = {"checkpoint": self.target.name, "step": self.target.step, "metrics": metrics}
+        return found | ({"classes": self.classes} if self.classes else {})
 
 
 def evaluate(
@@ -49,6 +53,7 @@ def evaluate(
 
     Returns `{"checkpoint", "step", "metrics": {"SET/NAME": value}}` for each, after the `untrained` model's
     if that is asked for. Each prediction is written under `to`, by default the run's `predictions/`.
+    The model may be a live one, which is left as it was.
 
     tunery.evaluate("runs/maths", checkpoint="all", data="test.jsonl", metrics=["exact_match"])
     """
@@ -64,18 +69,12 @@ def results(
     settings: Mapping[str, Any],
 ) -> list[Result]:
     """What `evaluate` returns, with confidence intervals."""
-    if not isinstance(run_or_model, str | os.PathLike):
-        raise SettingError(
-            f"{run_or_model!r:.60} is not a run folder, a model's folder or a hub id. Save it first."
-        )
     settings = merge(
         {}, {"eval.metrics" if key == "metrics" else key: value for key, value in settings.items()}
     )
     run, checkpoint = find_run(run_or_model, checkpoint)
     with holding_checkpoints(run):
-        job, targets = (
-            _open(run, checkpoint, settings) if run else open_model(os.fspath(run_or_model), settings)
-        )
+        job, targets = _open(run, checkpoint, settings) if run else open_model(run_or_model, settings)
         return _score_all(run, job, targets, untrained, to)
 
 
@@ -132,4 +131,4 @@ def _score(
             predicted=partial(write, target),
             intervals=True,
         )
-    return Result(target, event["metrics"], event.get("intervals", {}))
+    return Result(target, event["metrics"], event.get("intervals", {}), event.get("classes", {}))

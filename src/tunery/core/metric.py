@@ -9,6 +9,8 @@ from numpy.typing import ArrayLike, NDArray
 
 Record = Mapping[str, Any]
 """One evaluated example: its `info` as JSON, what the objective found, and any "prompt" and "answer" text."""
+Classes = Mapping[str, Mapping[str, float | None]]
+"""For each of a classifier's labels: "precision", "recall" and "f1", None where they are 0/0, and "rows"."""
 
 
 @dataclass(frozen=True)
@@ -21,6 +23,8 @@ class Metric:
     additive: bool = True
     details: Callable[[NDArray[np.float64]], Mapping[str, Any]] | None = None
     """More for the eval event, which files each entry under its key and then the set's name."""
+    mean: bool = False
+    """Whether it is the mean of the records' own values, and so a share if each is 0 or 1."""
 
 
 def ratio(total: str, count: str | None = None, then: Callable[[float], float] = float) -> Metric:

@@ -25,7 +25,8 @@ class Best:
     def __init__(self, settings: Eval) -> None:
         self.name, self.patience = settings.best, settings.patience
         goal = settings.goal or ("min" if self.name and self.name.endswith(_FALLING) else "max")
-        self._sign = -1 if goal == "min" else 1
+        self.falls = goal == "min"
+        self._sign = -1 if self.falls else 1
         self.step: int | None = None
         self.value = math.nan
         self.misses = 0

@@ -132,8 +132,8 @@ class Evaluator:
                 for key, tally in tallies.items():
                     if (full := f"{name}/{key}") in self.names:
                         event["metrics"][full] = tally.value()
-                        if intervals:
-                            event.setdefault("intervals", {})[full] = tally.interval()
+                        if interval := tally.interval():
+                            event.setdefault("intervals", {})[full] = interval
                         for detail, value in tally.details().items():
                             event.setdefault(detail, {})[name] = value
                 if samples.records:
@@ -228,8 +228,7 @@ class Evaluator:
             yield chunk
 
     def _chunk_size(self, executor: Executor) -> int:
-        size = executor.team.size * executor.network.device.micro_batch_tokens // 16
-        return -(-size // _CALL) * _CALL
+        return chunk_size(executor.team.size, executor.network.device.micro_batch_tokens)
 
     def _records(
         self, learner: Learner, name: str, inputs: list[list[int]], generates: bool, samples: "_Samples"
@@ -271,6 +270,11 @@ class _Samples:
 
     def shown(self) -> Records:
         return [{key: r.get(key) for key in ("prompt", "answer", "reference")} for r in self.records.values()]
+
+
+def chunk_size(processes: int, micro_batch_tokens: int) -> int:
+    """The inputs that fill the devices."""
+    return math.ceil(processes * micro_batch_tokens / 16 / _CALL) * _CALL
 
 
 def _no_value(setting: str, metric: str, sets: Sequence[str]) -> SettingError:

@@ -1,5 +1,6 @@
-"""A metric's running sums, with confidence intervals from a bootstrap that needs one pass."""
+"""A metric's running sums, with Wilson's interval for a share, and else a bootstrap that needs one pass."""
 
+import math
 from collections.abc import Iterator
 from typing import Any
 
@@ -11,6 +12,7 @@ from tunery.core.types import Numbers
 REPLICATES = 1000
 _SLOW_REPLICATES = 200
 """For a metric that has to look at all its rows again for each one."""
+_Z = 1.959964
 
 
 class Tally:
@@ -23,6 +25,8 @@ class Tally:
         self._replicates: Any = 0.0
         self._rows: list[Numbers] = []
         self._inputs = 0
+        self._trials: int | None = 0 if metric.mean else None
+        """The inputs that have a score, for as long as each is right or wrong."""
 
     def add(self, rows: Numbers, inputs: list[int]) -> None:
         """Statistics [records, k], and each record's input. Records of one input are resampled together."""
@@ -32,6 +36,10 @@ class Tally:
             self._rows.append(rows)
             return
         self._sums = self._sums + rows.sum(0)
+        if self._trials is not None:
+            scored = rows.any(1)
+            binary = all(self.metric.value(row) in (0, 1) for row in rows[scored])
+            self._trials = self._trials + len(set(places[scored])) if binary else None
         if self._random:
             counts = self._random.poisson(1, (len(distinct), REPLICATES))
             self._replicates = self._replicates + counts[places].T @ rows
@@ -47,13 +55,16 @@ class Tally:
         return dict(self.metric.details(self._total())) if self.metric.details and self._inputs else {}
 
     def interval(self) -> list[float] | None:
-        """The middle 95% of the replicates' values."""
-        if self._inputs < 2:
+        """At 95%. Replicates of inputs that all score alike are alike too, and show nothing."""
+        if self._trials:
+            return _wilson(self.value(), self._trials)
+        if self._inputs < 2 or not self._random:
             return None
         with np.errstate(all="ignore"):
             values = np.array([self.metric.value(replicate) for replicate in self._resampled()], np.float64)
         values = values[np.isfinite(values)]
-        return np.quantile(values, [0.025, 0.975]).tolist() if len(values) else None
+        low, high = np.quantile(values, [0.025, 0.975]).tolist() if len(values) else (0, 0)
+        return None if math.isclose(low, high) else [low, high]
 
     def _resampled(self) -> Iterator[Numbers]:
         assert self._random
@@ -64,3 +75,11 @@ class Tally:
             yield from (
                 rows[self._random.integers(len(rows), size=len(rows))] for _ in range(_SLOW_REPLICATES)
             )
+
+
+def _wilson(share: float, trials: int) -> list[float]:
+    """Wilson's score interval (1927), which holds for a few trials, and for none or all of them right."""
+    pull = _Z**2 / trials
+    middle, spread = share + pull / 2, math.sqrt(pull * share * (1 - share) + pull**2 / 4)
+    low, high = (middle - spread) / (1 + pull), (middle + spread) / (1 + pull)
+    return [low if share > 0 else 0.0, high if share < 1 else 1.0]

@@ -53,6 +53,8 @@ def choose_method(
         if len(names) <= 1:
             return "mlm", "the rows are bare texts and the model is a masked one"
         return "classify", "the data is a table and the model is an encoder"
+    if not given and {"prediction", "probabilities"} <= columns:
+        return "classify", "the rows are a classifier's predictions"
     # Instruction data often has a category too, which is not what it is for.
     roles = Columns(shapes.ROLES, None).match(names).keys()
     answered = {"messages", "input_ids", "instances"} & roles or {"prompt", "completion"} <= roles

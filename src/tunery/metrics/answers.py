@@ -40,13 +40,14 @@ def best_of_references(score: Callable[[str, str], float]) -> Metric:
             for answer, references in map(texts, records)
         ]
 
-    return Metric(statistics, share, generates=True)
+    return Metric(statistics, share, generates=True, mean=True)
 
 
 def _of_each_input(count: Callable[[Record], tuple[float, float]]) -> Metric:
-    return Metric(
-        lambda records: [(0, 0) if r.get("repeat") else count(r) for r in records], share, generates=True
-    )
+    def statistics(records: Sequence[Record]) -> list[tuple[float, float]]:
+        return [(0, 0) if record.get("repeat") else count(record) for record in records]
+
+    return Metric(statistics, share, generates=True, mean=True)
 
 
 def exact_match(answer_pattern: str | None) -> Metric:
@@ -102,7 +103,7 @@ def distinct(n: int) -> Metric:
         seen.update(grams)
         return len(seen) - before, len(grams)
 
-    return replace(_of_each_input(count), value=lambda sums: share(sums) if sums[1] else 0.0)
+    return replace(_of_each_input(count), value=lambda sums: share(sums) if sums[1] else 0.0, mean=False)
 
 
 def valid_json() -> Metric:

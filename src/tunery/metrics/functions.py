@@ -161,7 +161,7 @@ def function_metric(name: str, call: Callable[..., Any]) -> FunctionMetric:
     """The mean of its numbers, one for each row."""
     function = RowFunction(_METRIC, name, call)
     return FunctionMetric(
-        lambda records: counted(function(records)), share, generates=True, function=function
+        lambda records: counted(function(records)), share, generates=True, mean=True, function=function
     )
 
 

@@ -50,6 +50,10 @@ class RunRecord:
     """The last samples, by set."""
     confusion: dict[str, dict[str, Any]] = field(default_factory=dict)
     """The last matrix of each set, with its step."""
+    classes: dict[str, dict[str, Any]] = field(default_factory=dict)
+    """Each set's last scores by label, with their step."""
+    intervals: dict[int, dict[str, list[float]]] = field(default_factory=dict)
+    """By step and metric."""
 
 
 def read_run(folder: Path, name: str) -> RunRecord:
@@ -72,6 +76,9 @@ def read_run(folder: Path, name: str) -> RunRecord:
                 _add(run.eval, step, event.get("metrics") or {})
                 for set_name, matrix in (event.get("confusion") or {}).items():
                     run.confusion[set_name] = {**matrix, "step": step}
+                for set_name, labels in (event.get("classes") or {}).items():
+                    run.classes[set_name] = {"labels": labels, "step": step}
+                run.intervals[step] = event.get("intervals") or {}
             case "samples":
                 (run.after if step else run.before)[event["set"]] = event
     return run

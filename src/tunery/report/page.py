@@ -1,9 +1,9 @@
 """One HTML page about one run or several, which needs no network, script or other file."""
 
-import json
 import os
-from collections import Counter
+import re
 from collections.abc import Iterator, Sequence
+from itertools import groupby
 from pathlib import Path
 from typing import Any
 
@@ -13,8 +13,9 @@ from markupsafe import Markup
 from tunery.core.console import printable
 from tunery.core.errors import SettingError
 from tunery.core.secrets import without_secrets
-from tunery.report import charts, confusion
-from tunery.report.folders import THROUGHPUT, RunRecord, Series, read_run
+from tunery.report import charts, confusion, samples
+from tunery.report.folders import THROUGHPUT, Series, read_run
+from tunery.report.ranking import rank
 from tunery.storage.staging import write_text
 
 _FIRST = {
@@ -25,10 +26,11 @@ _FIRST = {
     THROUGHPUT: "Throughput (tokens/s)",
 }
 _NO_CURVE = ("epoch", "examples", "tokens", "seconds")
+_COUNT = re.compile(r"\b[1-9][0-9]{0,11}\b")
 
 
-def write_report(runs: Sequence[Path], to: Path) -> Path:
-    """Write the page about these run folders to the file `to`, and return it."""
+def write_report(runs: Sequence[Path], to: Path, metric: str | None = None) -> Path:
+    """Write the page about these run folders to the file `to`, and return it. `metric` ranks them."""
     if not runs:
         raise SettingError("A report needs a run folder: tunery report RUN [RUN ...]")
     if to.is_dir():
@@ -38,9 +40,14 @@ def write_report(runs: Sequence[Path], to: Path) -> Path:
     folders = {run.resolve(): run for run in runs}
     records = [read_run(run, name) for run, name in zip(folders.values(), _names(list(folders)), strict=True)]
     keys = dict.fromkeys([*_FIRST, *(key for run in records for key in run.train if key not in _NO_CURVE)])
-    metrics = dict.fromkeys(key for run in records for key in run.eval)
+    ranking = rank(records, metric)
+    leading = [ranking.metric] if ranking else []
+    metrics = dict.fromkeys([*leading, *(key for run in records for key in run.eval)])
+    places = {name: place for place, name in enumerate(ranking.scores if ranking else ())}
     page = _template().render(
         runs=records,
+        ranking=ranking,
+        ranked=sorted(records, key=lambda run: places.get(run.name, len(places))),
         training=_charts({key: _FIRST.get(key, key) for key in keys}, [run.train for run in records]),
         evaluation=_charts({key: key for key in metrics}, [run.eval for run in records]),
         metrics=metrics,
@@ -89,28 +96,34 @@ def _flat(value: object, key: str = "") -> Iterator[tuple[str, str]]:
         for name, item in value.items():
             yield from _flat(item, f"{key}.{name}" if key else str(name))
     elif value is not None and value != []:
-        yield key, _text(value)
+        yield key, samples.as_text(value)
 
 
-def _answers(run: RunRecord, name: str) -> list[dict[str, Any]]:
-    """The samples of one set, with the untrained model's answer to the same prompt as `before`."""
-    first = run.before.get(name, {}).get("samples", [])
-    before = {_text(sample.get("prompt")): sample.get("answer") for sample in first}
-    last = run.after.get(name, {}).get("samples") or [{**sample, "answer": None} for sample in first]
-    return [{**sample, "before": before.get(_text(sample.get("prompt")))} for sample in last]
+def _reasons(rows: list[dict[str, Any]]) -> list[tuple[str, int, str]]:
+    """The commonest reasons, each with its count and its first few places.
 
-
-def _reasons(rows: list[dict[str, Any]]) -> list[tuple[str, int, list[str]]]:
-    """The commonest reasons, each with its count and its first few places."""
-    counts = Counter(row["reason"] for row in rows).most_common(20)
+    Those that differ only in their numbers are one reason, with the range of each.
+    """
+    kinds: dict[tuple[str, ...], list[dict[str, Any]]] = {}
+    for row in rows:
+        kinds.setdefault(tuple(_COUNT.split(row["reason"])), []).append(row)
     return [
-        (reason, count, [f"{row['file']}:{row['line']}" for row in rows if row["reason"] == reason][:5])
-        for reason, count in counts
+        (_ranged([row["reason"] for row in alike]), len(alike), _places(alike))
+        for alike in sorted(kinds.values(), key=len, reverse=True)[:20]
     ]
 
 
-def _text(value: object) -> str:
-    return value if isinstance(value, str) else json.dumps(value, ensure_ascii=False, default=str)
+def _ranged(reasons: list[str]) -> str:
+    columns = zip(*(map(int, _COUNT.findall(reason)) for reason in reasons), strict=True)
+    spans = (" to ".join(map(str, dict.fromkeys((min(found), max(found))))) for found in columns)
+    return _COUNT.sub(lambda _: next(spans), reasons[0])
+
+
+def _places(rows: list[dict[str, Any]]) -> str:
+    """Of the first few. A file is named once, before its lines."""
+    files = groupby(rows[:5], lambda row: row["file"])
+    places = [f"{file}:{', '.join(str(row['line']) for row in found)}" for file, found in files]
+    return ", ".join(places + ["…"] * (len(rows) > 5))
 
 
 def _duration(seconds: float) -> str:
@@ -132,7 +145,14 @@ def _template() -> jinja2.Template:
         lstrip_blocks=True,
     )
     environment.filters.update(
-        number=charts.number, text=_text, duration=_duration, reasons=_reasons, grouped="{:,}".format
+        places=_places,
+        number=charts.number,
+        text=samples.as_text,
+        duration=_duration,
+        reasons=_reasons,
+        grouped="{:,}".format,
     )
-    environment.globals.update(charts=charts, confusion=confusion, answers=_answers)
+    environment.globals.update(
+        charts=charts, confusion=confusion, answers=samples.answers, LONGEST_PASSAGE=samples.LONGEST_PASSAGE
+    )
     return environment.get_template("page.html")

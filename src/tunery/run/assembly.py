@@ -148,4 +148,5 @@ def assemble_for_scoring(job: Job, device: Device, checkpoint: Path | None) -> L
     stages.choose_backend(recipe.packing, recipe.dropout, recipe.max_length)
     stages.decoding(compiled=False, captured=recipe.compile is not False)
     plan = Plan(recipe.micro_batch_tokens or device.micro_batch_tokens)
-    return Learner(Executor(network, weights, plan), job.method.objective(job, network))
+    kind = ReplicatedExecutor if device.team.size > 1 else Executor
+    return Learner(kind(network, weights, plan), job.method.objective(job, network))

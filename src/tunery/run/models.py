@@ -21,6 +21,7 @@ from tunery.models.loading.untrained import untrained_tokens
 from tunery.models.networks.causal import CausalNetwork
 from tunery.models.weights.finite import first_not_finite
 from tunery.run.job import Job
+from tunery.run.live import stock_of
 from tunery.storage.folder import read_json
 from tunery.storage.models import ADAPTER_CONFIG
 
@@ -147,6 +148,10 @@ def _first_shard(ref: ModelRef) -> Path | None:
 
 def model_to_score(job: Job, device: Device, checkpoint: Path | None) -> PreTrainedModel:
     recipe = job.recipe
+    if job.base is None:  # the twin of a live model
+        fit_vocabulary(stock := stock_of(recipe.model), job.tokenizer)
+        job.method.configure(job, stock)
+        return recipe.model
     if recipe.lora or (recipe.from_scratch and not checkpoint):
         # Not merged, as in training: 16 or 4 bits would round much of an adapter away.
         return trainable_model(job, device, checkpoint)

@@ -1,5 +1,7 @@
 """The files in which `tunery eval` leaves each example's result. They replace only earlier predictions."""
 
+import codecs
+import json
 import os
 import re
 from collections.abc import Callable, Iterator
@@ -12,6 +14,7 @@ from tunery.evaluation.evaluator import Records
 from tunery.run.targets import Target
 from tunery.storage.folder import Run, as_json, is_run
 from tunery.storage.models import is_adapter
+from tunery.storage.spreadsheet import write_csv
 from tunery.storage.staging import staged, sweep
 
 Write = Callable[[Target, str, Records], None]
@@ -20,6 +23,15 @@ Write = Callable[[Target, str, Records], None]
 
 def destination(to: str | os.PathLike[str] | None, run: Run | None) -> Path:
     path = Path(to or (run.path if run else Path()) / "predictions").expanduser().resolve()
+    refuse_inside_model(path)
+    if path.exists() and not (_holds_predictions(path) if _is_file(path) else path.is_dir()):
+        raise SettingError(
+            f"--to: {path} would be replaced. Give a folder, or a new file that ends in .jsonl or .csv."
+        )
+    return path
+
+
+def refuse_inside_model(path: Path) -> None:
     for folder in (path, *path.parents):
         holds_model = is_adapter(folder) or (
             (folder / "config.json").is_file() and any([*folder.glob("*.safetensors"), *folder.glob("*.bin")])
@@ -28,16 +40,15 @@ def destination(to: str | os.PathLike[str] | None, run: Run | None) -> Path:
             raise SettingError(
                 f"Predictions would go into the model in {folder}. Give another place with --to."
             )
-    if path.exists() and not (_holds_predictions(path) if path.suffix == ".jsonl" else path.is_dir()):
-        raise SettingError(
-            f"--to: {path} would be replaced. Give a folder, or a new file that ends in .jsonl."
-        )
-    return path
+
+
+def _is_file(path: Path) -> bool:
+    return path.suffix.lower() in (".jsonl", ".csv")
 
 
 def _holds_predictions(path: Path) -> bool:
     with suppress(OSError), path.open("rb") as file:
-        return file.read(14) == b'{"checkpoint":'
+        return file.read(32).startswith((b'{"checkpoint":', codecs.BOM_UTF8 + b'"checkpoint","set",'))
     return False
 
 
@@ -49,15 +60,28 @@ def writer(to: Path) -> Iterator[Write]:
 
         def write(target: Target, name: str, predictions: Records) -> None:
             stem = re.sub(r"[^\w.-]", "-", f"{target.label}-{name}")
-            path = to if to.suffix == ".jsonl" else to / f"{stem}.jsonl"
+            path = to if _is_file(to) else to / f"{stem}.jsonl"
             if path not in files:
                 sweep(path.parent)
-                stage = stack.enter_context(staged(path))
-                files[path] = stack.enter_context(
-                    stage.open("w", encoding="utf-8", errors="backslashreplace")
-                )
+                files[path] = stack.enter_context(_lines(path))
             for prediction in predictions:
                 line = {"checkpoint": target.label, "set": name, **prediction}
                 files[path].write(as_json(line, ensure_ascii=False) + "\n")
 
         yield write
+
+
+@contextmanager
+def _lines(path: Path) -> Iterator[IO[str]]:
+    """Takes JSON lines. A table's columns are known only after the last."""
+    with staged(path) as stage:
+        lines = stage.with_name("lines") if path.suffix.lower() == ".csv" else stage
+        with lines.open("w+", encoding="utf-8", errors="backslashreplace") as file:
+            yield file
+
+            def rows() -> Iterator[dict[str, object]]:
+                file.seek(0)
+                return map(json.loads, file)
+
+            if lines != stage:
+                write_csv(stage, rows, spread=("metrics", "columns"))

@@ -63,12 +63,12 @@ def resolve(recipe: Recipe, evaluation: bool = False) -> Resolved:
         recipe = recipe.changed(model=base.name, revision=base.revision)
     elif not isinstance(getattr(recipe.model, "config", None), PreTrainedConfig):
         raise SettingError(f"model: {recipe.model!r:.60} is not a hub id, a folder or a transformers model.")
-    elif hasattr(recipe.model, "peft_config"):
+    elif hasattr(recipe.model, "peft_config") and not evaluation:
         raise SettingError(
             "model: this live model has an adapter. Give the model without it and the `lora` setting, "
             "or to go on from a trained adapter, its folder or model.merge_and_unload()."
         )
-    elif not (recipe.lora or any(parameter.requires_grad for parameter in recipe.model.parameters())):
+    elif not (evaluation or recipe.lora or any(p.requires_grad for p in recipe.model.parameters())):
         raise SettingError("model: all of this live model's weights are frozen. Call model.requires_grad_().")
     config = load_config(base) if base else copy.deepcopy(recipe.model.config)
     if recipe.method is None:

@@ -1,4 +1,4 @@
-"""What `tunery eval` was pointed at: the models to score, and a job that holds the sets."""
+"""What `tunery eval` or `predict` was pointed at: the models to score, and a job that holds the sets."""
 
 import os
 from collections.abc import Mapping, Sequence
@@ -13,6 +13,7 @@ from tunery.data.readers import Opened, open_source
 from tunery.metrics import check_metrics
 from tunery.run.base import moved_base
 from tunery.run.job import Job, job_of, named, prepare_eval, reopen_job, warn_of_unused_changes
+from tunery.run.live import borrowed
 from tunery.run.resolving import resolve, within_positions
 from tunery.run.splitting import warn_of_overlap
 from tunery.run.unused import warn_of_unused
@@ -41,8 +42,12 @@ class Target:
         )
 
 
-def find_run(target: str | os.PathLike[str], checkpoint: str | int | None) -> tuple[Run | None, str | int]:
+def find_run(target: object, checkpoint: str | int | None) -> tuple[Run | None, str | int]:
     """The run that `target` is, or is a checkpoint or the final model of, and which checkpoint that means."""
+    if not isinstance(target, str | os.PathLike):
+        if checkpoint is not None:
+            raise SettingError("checkpoint is for a run folder, and a live model is not one.")
+        return None, "best"
     path = Path(target).expanduser().resolve()
     if is_run(path):
         return Run(path), "best" if checkpoint is None else checkpoint
@@ -61,14 +66,14 @@ def run_reading(saved: Mapping[str, Any]) -> dict[str, Any]:
     return {key: first.get(key, saved[key]) for key in keys(Reading, Scope.MEANING)}
 
 
-def open_run(run: Run, checkpoint: str | int, settings: dict[str, Any]) -> tuple[Job, list[Target]]:
+def reopen_run(run: Run, settings: dict[str, Any]) -> tuple[Job, Recipe, Recipe]:
+    """The run's job, and its recipe without and with `settings`."""
     if "model" in settings:
         settings = settings | {"model": moved_base(run, settings["model"])}
     if fixed := [key for key in keys(Recipe, Scope.MODEL) if key in settings and key != "model"]:
         raise SettingError(
             f"{fixed[0]} is fixed by the run. To score another model, name it in the run's place."
         )
-    data, limit = _take_data(settings)
     if isinstance(settings.get("eval"), dict) and "holdout" in settings["eval"]:
         raise SettingError(
             "eval.holdout is fixed by the run, which trained on the other rows. Give new ones with --data."
@@ -78,14 +83,27 @@ def open_run(run: Run, checkpoint: str | int, settings: dict[str, Any]) -> tuple
     saved |= run_reading(saved)
     before, recipe = make_recipe(saved), make_recipe(merge(saved, settings))
     check_metrics(recipe.eval.metrics)
-    job = reopen_job(run, _without_samples(recipe).changed(seed=saved["seed"]))
+    return reopen_job(run, _without_samples(recipe).changed(seed=saved["seed"])), before, recipe
+
+
+def for_new_rows(job: Job, recipe: Recipe, settings: Mapping[str, Any]) -> Job:
+    if "template" in settings:  # otherwise the saved tokenizer holds it, wherever its file has gone
+        job = replace(job, tokenizer=prepare_tokenizer(job.tokenizer, recipe))
+    return within_positions(job, True)
+
+
+def new_sources(data: object, recipe: Recipe) -> list[Source]:
+    sources = [source.with_defaults(recipe) for source in _sources(data)]
+    _check_formats(sources)
+    return sources
+
+
+def open_run(run: Run, checkpoint: str | int, settings: dict[str, Any]) -> tuple[Job, list[Target]]:
+    data, limit = take_data(settings)
+    job, before, recipe = reopen_run(run, settings)
     if data is not None:
-        if "template" in settings:  # otherwise the saved tokenizer holds it, wherever its file has gone
-            job = replace(job, tokenizer=prepare_tokenizer(job.tokenizer, recipe))
-        sources = [source.with_defaults(recipe) for source in _sources(data)]
-        _check_formats(sources)
-        rows = [open_source(source, evaluation=True) for source in sources]
-        job = _evaluating_on(within_positions(job, True), rows, recipe, before)
+        rows = [open_source(source, evaluation=True) for source in new_sources(data, recipe)]
+        job = _evaluating_on(for_new_rows(job, recipe, settings), rows, recipe, before)
     elif changed := [key for key in keys(Recipe, Scope.EXAMPLES) if key in settings]:
         raise SettingError(
             f"{changed[0]} cannot change the run's own sets, which are prepared. Give --data too."
@@ -97,27 +115,44 @@ def open_run(run: Run, checkpoint: str | int, settings: dict[str, Any]) -> tuple
         if limit:
             job = replace(job, sets={**job.sets, "eval": {k: v[:limit] for k, v in job.sets["eval"].items()}})
     # Only now, as the run's own seed chose the held-out rows.
-    job = job.with_settings(seed=recipe.seed)
+    return job.with_settings(seed=recipe.seed), targets_of(run, job, checkpoint)
+
+
+def targets_of(run: Run, job: Job, checkpoint: str | int) -> list[Target]:
     assert job.base
     if str(checkpoint) == "0":
-        return job, [Target(job.base.name, 0)]
+        return [Target(job.base.name, 0)]
     steps = {folder: step for step, folder in run.checkpoints.items()}
     folders = [folder for folder in steps if checkpoint == "all" and not damage(folder)]
     for folder in steps.keys() - folders if folders else ():
         warn(f"{damage(folder)}, so it is not scored.")
     folders = folders or [run.checkpoint("last" if checkpoint == "all" else checkpoint)]
-    return job, [Target(str(folder), steps[folder], folder) for folder in folders]
+    return [Target(str(folder), steps[folder], folder) for folder in folders]
 
 
-def open_model(name: str, settings: dict[str, Any]) -> tuple[Job, list[Target]]:
-    data, _ = _take_data(settings)
+def open_model(model: object, settings: dict[str, Any]) -> tuple[Job, list[Target]]:
+    recipe, target = model_recipe(model, take_data(settings)[0], settings)
+    job = model_job(recipe)
+    return _evaluating_on(job, job.rows, recipe, None), [target]
+
+
+def model_recipe(model: object, data: object, settings: Mapping[str, Any]) -> tuple[Recipe, Target]:
+    """For a model of no run: a folder, a hub id or a live one."""
+    if isinstance(model, str | os.PathLike):
+        model = name = os.fspath(model)
+    else:
+        model = borrowed(model)
+        name = str(model.name_or_path) or type(model).__name__
     if data is None:
         raise SettingError(f"{name} is not a run folder, so it has no sets of its own. Give one with --data.")
-    recipe = make_recipe({**settings, "model": name, "data": _sources(data)})
+    recipe = make_recipe({**settings, "model": model, "data": _sources(data)})
     check_metrics(recipe.eval.metrics)
     _check_formats(recipe.sources)
-    job = job_of(resolve(_without_samples(recipe), evaluation=True), {"train": {}, "eval": {}}, {})
-    return _evaluating_on(job, job.rows, recipe, None), [Target(name, None)]
+    return recipe, Target(name, None)
+
+
+def model_job(recipe: Recipe) -> Job:
+    return job_of(resolve(_without_samples(recipe), evaluation=True), {"train": {}, "eval": {}}, {})
 
 
 def _evaluating_on(job: Job, sources: Sequence[Opened], asked: Recipe, before: Recipe | None) -> Job:
@@ -127,7 +162,7 @@ def _evaluating_on(job: Job, sources: Sequence[Opened], asked: Recipe, before: R
     return replace(job, sets={**job.sets, "eval": stores})
 
 
-def _take_data(settings: dict[str, Any]) -> tuple[Any, int | None]:
+def take_data(settings: dict[str, Any]) -> tuple[Any, int | None]:
     """The data that was given, as `data` or `eval.data`; or else a limit on the run's own."""
     named = settings.get("eval", {}).pop("data", None) if isinstance(settings.get("eval"), dict) else None
     data = settings.pop("data", named)

@@ -4,7 +4,7 @@ import difflib
 import os
 from collections.abc import Sequence
 from pathlib import Path
-from typing import Annotated, Any, TypeGuard
+from typing import Annotated, Any, ClassVar, TypeGuard
 
 from pydantic import BeforeValidator, Field, NonNegativeInt, PositiveFloat, PositiveInt
 
@@ -14,6 +14,8 @@ from tunery.settings.scopes import Always, Framing, Needs, OfFiles, OfLearning, 
 
 class Reading(Section):
     """How rows are read. The recipe's values are the defaults of each source."""
+
+    keeps_blank_rows: ClassVar[bool] = False
 
     columns: Annotated[OfMeaning[dict[str, str | list[str]] | None], Needs.COLUMNS] = None
     """Which column plays which role, as in {prompt: question, completion: answer}. Default: detected."""

@@ -14,6 +14,7 @@ from tunery.data.rows import COUNTED, Detected, Dropped, Kept, Malformed, Row
 from tunery.data.schema.columns import Roles
 from tunery.data.schema.messages import RowDropped, RowError
 from tunery.data.schema.notices import collecting
+from tunery.data.schema.predicted import has_failed
 from tunery.data.store.prepare import Chunk, Outcome, overlapped
 from tunery.settings.data import Source
 from tunery.settings.scopes import Scope, keys
@@ -59,6 +60,8 @@ class RowEncoder(BaseEncoder, Generic[T]):
                     found = Dropped(row.file, row.line, str(reason))
                 except RowError as error:
                     found = Malformed(row.file, row.line, str(error))
+                    if isinstance(row, Row) and has_failed(row.fields):
+                        found = row.dropped("`tunery predict` had no prediction for it")
                 if notes:
                     notices[len(outcomes)] = tuple(dict.fromkeys(notes))
                     notes.clear()

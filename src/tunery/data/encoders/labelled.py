@@ -18,6 +18,7 @@ from tunery.data.schema.formatting import Format, left_out
 from tunery.data.schema.labels import Task, read_label
 from tunery.data.schema.messages import RowError, as_text
 from tunery.data.schema.notices import note
+from tunery.data.schema.predicted import PREDICTION
 from tunery.settings.data import Source
 from tunery.settings.tokenizing import Tokenizing
 
@@ -32,7 +33,17 @@ ROLES = {
         *("text_pair", "sentence2", "hypothesis", "#2 string", "question2", "text2", "text_b"),
         *("sentence", "passage"),
     ),
-    "label": (*LABEL_COLUMNS, "is_duplicate", "target", "topic", "tags", "score", "rating", "stars"),
+    "label": (
+        *LABEL_COLUMNS,
+        "is_duplicate",
+        "target",
+        "topic",
+        "tags",
+        "score",
+        "rating",
+        "stars",
+        PREDICTION,
+    ),
 }
 _LONGEST_LABEL = 40
 

@@ -52,7 +52,8 @@ class Delimited:
 
     def rows(self) -> Rows:
         remedy = 'Enclose cells that hold the delimiter in "quotes", or set --delimiter or --header.'
-        return table_rows(self.file.name, self._records(self._dialect), self._header, remedy)
+        records = self._records(self._dialect)
+        return table_rows(self.file.name, records, self._header, remedy, self.settings.keeps_blank_rows)
 
     @cached_property
     def _header(self) -> Header:

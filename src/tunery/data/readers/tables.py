@@ -79,7 +79,9 @@ def find_header(file: str, sample: Sequence[Cells], setting: int | list[str] | N
     return _header(file, cells, line, below) if named else _numbered(sample[index:], line - 1)
 
 
-def table_rows(file: str, records: Iterable[Cells | Malformed], header: Header, remedy: str | None) -> Rows:
+def table_rows(
+    file: str, records: Iterable[Cells | Malformed], header: Header, remedy: str | None, blank_rows: bool
+) -> Rows:
     """`remedy` is for a row with the wrong number of cells. Without one, a short row ends in empty cells."""
     names, width = header.names, len(header.names)
     for record in records:
@@ -89,8 +91,9 @@ def table_rows(file: str, records: Iterable[Cells | Malformed], header: Header, 
                 yield record
             continue
         line, cells = record
+        skipped = is_blank(cells) and not (blank_rows and (len(cells) == width or remedy is None))
         # Files that were joined repeat their header.
-        if line <= header.line or is_blank(cells) or (cells == names and header.line and width > 1):
+        if line <= header.line or skipped or (cells == names and header.line and width > 1):
             continue
         if len(cells) < width and remedy is None:
             cells += [""] * (width - len(cells))

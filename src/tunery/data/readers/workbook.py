@@ -25,7 +25,8 @@ class Workbook:
         self.path, self.settings = path, settings
 
     def rows(self) -> Rows:
-        return table_rows(str(self.path), self._records(), self._header, None)
+        records = _with_gaps(self._records())
+        return table_rows(str(self.path), records, self._header, None, self.settings.keeps_blank_rows)
 
     @cached_property
     def _header(self) -> Header:
@@ -118,3 +119,13 @@ def _text(cell: Any) -> str:
     if isinstance(value, datetime.datetime) and value.time() == datetime.time():
         return value.date().isoformat()
     return str(value)
+
+
+def _with_gaps(records: Iterator[Cells | Malformed]) -> Iterator[Cells | Malformed]:
+    """With the blank rows between the others. A sheet may claim a million more after its last."""
+    last = 0
+    for record in records:
+        line = record.line if isinstance(record, Malformed) else record[0]
+        yield from ((blank, []) for blank in range(last + 1, line))
+        yield record
+        last = line

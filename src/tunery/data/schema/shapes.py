@@ -32,6 +32,7 @@ from tunery.data.schema.messages import (
     wrong_type,
 )
 from tunery.data.schema.notices import note
+from tunery.data.schema.predicted import PREDICTION, with_prediction
 from tunery.settings.data import Reading
 
 ROLES = {
@@ -44,6 +45,7 @@ ROLES = {
     "completion": (
         *("completion", "output", "response", "solution", "answer", "assistant"),
         *("reply", "target", "targets", "outputs", "output_text", "target_text", "tgt", "a"),
+        PREDICTION,
     ),
     "input": ("input", "context"),
     "instances": ("instances",),
@@ -111,6 +113,9 @@ class Shapes:
         formatted = self.format.sample(rows)
         tables = [fields for fields in formatted if isinstance(fields, dict)]
         tables = usual_tables(tables, self._columns.given.values())
+        for place, fields in enumerate(tables):
+            with suppress(RowError):  # `read` reports it
+                tables[place] = with_prediction(fields, self._columns)
         via = " from `format`" if self.format else ""
         if not tables:
             return ("text" if any(formatted) else "rows") + via
@@ -130,7 +135,7 @@ class Shapes:
         row = self.format(fields)
         if not isinstance(row, dict):
             return None if row is None else [row]
-        row = usual_columns(row, self._columns.given.values())
+        row = with_prediction(usual_columns(row, self._columns.given.values()), self._columns)
         if (shape := self._shape_of(row)) is None:
             raise RowError(self._no_shape(list(row)))
         cells = self._cells(row, shape)
@@ -246,6 +251,8 @@ def _pair(cells: Cells) -> list[ChatMessage]:
     # Answers inside the prompt are context: only the completion is trained.
     prompt = [replace(said, weight=0.0) if said.role == "assistant" else said for said in read_prompt(cells)]
     value, name = cells.get("completion"), cells.name("completion")
+    while name == PREDICTION and prompt and prompt[-1].role == "assistant":
+        prompt.pop()  # the prediction stands in for the chat's own answer
     if _answers_are_listed(cells):
         completion = read_messages(value, name)
     else:

@@ -35,12 +35,16 @@ def _network(config: PreTrainedConfig) -> type[ClassifierNetwork]:
 
 
 def _encoder(job: Resolved, opened: Opened, evaluation: bool) -> Encoder:
+    return LabelledEncoder(job.tokenizer, job.recipe, opened.source, expected(job, opened, evaluation))
+
+
+def expected(job: Resolved, opened: Opened, evaluation: bool) -> Expected:
     if evaluation and not (_own_task(job) or job.config.problem_type):
         raise ModelError(f"{job.recipe.model} has no classification head to evaluate. Train it first.")
     task, class_names = head_task(job.config) if evaluation else _given_task(job.recipe), _class_names(opened)
     if labels := task.labels if task else job.recipe.labels:  # other names replace the data set's, by number
         class_names = {column: names for column, names in class_names.items() if {*names} <= {*labels}}
-    expected = Expected(
+    return Expected(
         task,
         class_names,
         evaluation,
@@ -49,7 +53,6 @@ def _encoder(job: Resolved, opened: Opened, evaluation: bool) -> Encoder:
         reads_last_token=not is_encoder(job.config),
         lines=opened.running_text,
     )
-    return LabelledEncoder(job.tokenizer, job.recipe, opened.source, expected)
 
 
 def _adapt(job: Resolved, train: Stores) -> Resolved:

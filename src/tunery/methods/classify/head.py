@@ -75,22 +75,22 @@ class LabelLoss:
         logits = network.logits(batch)
         losses = self.losses(logits, batch).tolist()
         return [
-            self._prediction(row) | ({"loss": loss, "count": 1} if self.count(example) else {})
+            prediction(self.task, row) | ({"loss": loss, "count": 1} if self.count(example) else {})
             for row, loss, example in zip(logits.cpu(), losses, batch.examples, strict=True)
         ]
 
-    def _prediction(self, logits: torch.Tensor) -> dict[str, Any]:
-        task = self.task
-        if task.kind == "regression":
-            return {"prediction": logits.item()}
-        if task.kind == "single_label":
-            return {
-                "prediction": task.labels[int(logits.argmax())],
-                "probability": logits.softmax(0).max().item(),
-            }
-        chosen = (logits > 0).nonzero()[:, 0]
-        names = [task.labels[place] for place in chosen.tolist()]
-        return {"prediction": names, "probability": logits[chosen].sigmoid().tolist()}
+
+def prediction(task: Task, logits: torch.Tensor) -> dict[str, Any]:
+    if task.kind == "regression":
+        return {"prediction": logits.item()}
+    if task.kind == "single_label":
+        return {
+            "prediction": task.labels[int(logits.argmax())],
+            "probability": logits.softmax(0).max().item(),
+        }
+    chosen = (logits > 0).nonzero()[:, 0]
+    names = [task.labels[place] for place in chosen.tolist()]
+    return {"prediction": names, "probability": logits[chosen].sigmoid().tolist()}
 
 
 def name_outputs(job: Resolved, model: PreTrainedModel) -> None:

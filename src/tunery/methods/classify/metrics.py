@@ -1,11 +1,12 @@
 """A classifier's metrics, defined as scikit-learn and SciPy define them."""
 
 from collections.abc import Callable, Sequence
+from dataclasses import replace
 from functools import partial
 
 import numpy as np
 
-from tunery.core.metric import Metric, Record
+from tunery.core.metric import Classes, Metric, Record
 from tunery.core.types import Numbers
 from tunery.data.schema.labels import Task
 
@@ -28,16 +29,20 @@ def label_metrics(task: Task) -> dict[str, Metric]:
     def counted(value: Callable[[Numbers, Numbers, Numbers], float]) -> Metric:
         return Metric(partial(_counts, task), lambda sums: value(*sums.reshape(3, -1)))
 
+    def f1(labels: slice) -> Metric:
+        metric = counted(lambda *counts: _macro_f1(*(each[labels] for each in counts)))
+        return replace(metric, details=lambda sums: {"classes": _classes(task, sums)})
+
     if task.kind == "multi_label":
         return {
             "accuracy": _exact(task),
-            "f1": counted(_macro_f1),
+            "f1": f1(slice(None)),
             "f1_micro": counted(lambda *counts: _macro_f1(*(each.sum(keepdims=True) for each in counts))),
         }
     binary = len(task.labels) == 2
     return {
         "accuracy": _with_confusion(task) if len(task.labels) <= _LARGEST_CONFUSION else _exact(task),
-        "f1": counted(lambda *counts: _macro_f1(*(each[1:] if binary else each for each in counts))),
+        "f1": f1(slice(1 if binary else 0, None)),
         "matthews": counted(_matthews),
     }
 
@@ -56,10 +61,24 @@ def _counts(task: Task, records: Sequence[Record]) -> Numbers:
     return np.hstack([true, predicted, true * predicted])
 
 
+def _classes(task: Task, sums: Numbers) -> Classes:
+    return {
+        label: {
+            "precision": both / predicted if predicted else None,
+            "recall": both / true if true else None,
+            "f1": 2 * both / (true + predicted),
+            "rows": int(true),
+        }
+        for label, (true, predicted, both) in zip(task.labels, sums.reshape(3, -1).T.tolist(), strict=True)
+        if true or predicted
+    }
+
+
 def _exact(task: Task) -> Metric:
     return Metric(
         lambda records: [(row.all(), 1) for row in np.equal(*_flags(task, records))],
         lambda sums: _share(*sums),
+        mean=True,
     )
 
 
@@ -79,6 +98,7 @@ def _with_confusion(task: Task) -> Metric:
                 "counts": sums.reshape(size, size).astype(int).tolist(),
             }
         },
+        mean=True,
     )
 
 

@@ -41,10 +41,10 @@ class Reference:
     """
 
     def __init__(self, policy: LanguageNetwork, base: ModelRef | None, tokenizer: Tokenizer) -> None:
-        assert base
         self._adapters = [module for module in policy.modules() if hasattr(module, "_disable_adapters")]
-        self._network = None if self._adapters else load_frozen(base, type(policy), policy.device, tokenizer)
-        self._start = _StartingAdapter(policy, base) if base.continued else None
+        apart = None if self._adapters else base  # a live model that is only scored is its own
+        self._network = apart and load_frozen(apart, type(policy), policy.device, tokenizer)
+        self._start = _StartingAdapter(policy, base) if base and base.continued else None
 
     @torch.no_grad()
     def logprobs(self, policy: LanguageNetwork, batch: Batch, temperature: float = 1.0) -> torch.Tensor:

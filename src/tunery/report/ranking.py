@@ -1,0 +1,89 @@
+"""The one score that the report leads with, and which run has the best."""
+
+import math
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+from tunery.evaluation.best import Best
+from tunery.report.folders import RunRecord
+from tunery.settings.evaluating import Eval
+
+_USUAL = ("reward", "accuracy", "pearson", "loss")
+_GENERAL = {*_USUAL, "perplexity", "token_accuracy", "bits_per_byte", "margin"}
+"""Metrics that come unasked. Any other of a generator's is what the user came for."""
+
+
+@dataclass(frozen=True)
+class Score:
+    value: float
+    step: int
+    untrained: float | None
+    interval: list[float] | None
+
+
+@dataclass(frozen=True)
+class Ranking:
+    metric: str
+    falls: bool
+    scores: dict[str, Score]
+    """By the run's name, the best first. A run that has no score after training is left out."""
+    best: list[str]
+    """Several on a tie, and none if there is nothing to compare."""
+    same_data: bool
+
+
+def rank(runs: Sequence[RunRecord], metric: str | None = None) -> Ranking | None:
+    """By `metric`, or else by the one that most runs would be judged by."""
+    wishes = [name for run in runs if (name := _leading(run))]
+    if not (
+        metric := metric or max(wishes, key=lambda name: sum(name in r.eval for r in runs), default=None)
+    ):
+        return None
+    goals = (_settings(run).get("goal") for run in runs if _settings(run).get("best") == metric)
+    goal = Eval(best=metric, goal=next(goals, None))
+    falls = Best(goal).falls
+    found = {run.name: score for run in runs if (score := _score(run, goal))}
+    scores = dict(sorted(found.items(), key=lambda item: item[1].value * (1 if falls else -1)))
+    values = [score.value for score in scores.values()]
+    best = [name for name, score in scores.items() if score.value == values[0]] if runs[1:] else []
+    digests = {_digest(run, metric.partition("/")[0]) for run in runs if run.name in scores}
+    return Ranking(metric, falls, scores, best, same_data=len(digests) < 2)
+
+
+def _settings(run: RunRecord) -> dict[str, str]:
+    return run.recipe.get("eval") or {}
+
+
+def _leading(run: RunRecord) -> str | None:
+    if (best := _settings(run).get("best")) in run.eval:
+        return best
+    # Of the first set. A method's own metrics come before those that the recipe asks for.
+    first = next(iter(run.eval), "").partition("/")[0]
+    names = [name.partition("/")[2] for name in run.eval if name.partition("/")[0] == first]
+    asked = [name for name in names if name not in _GENERAL]
+    wanted = [*(name for name in _USUAL[:-1] if name in names), *asked, *names]
+    return next((full for name in wanted if (full := f"{first}/{name}") in run.eval), None)
+
+
+def _score(run: RunRecord, goal: Eval) -> Score | None:
+    """Of the model that the run publishes: its best under `eval.best`, and else its last."""
+    if not (series := run.eval.get(str(goal.best))):
+        return None
+    values = dict(zip(map(int, series.steps), series.values, strict=True))
+    step, own = max(values), _settings(run)
+    if watched := run.eval.get(own.get("best") or ""):
+        best = Best(Eval(best=own["best"], goal=own.get("goal")))  # type: ignore[arg-type]
+        for at, value in zip(watched.steps, watched.values, strict=True):
+            if at:
+                best.update(int(at), {own["best"]: value})
+        step = best.step or step
+    if not step or math.isnan(values.get(step, math.nan)):
+        return None
+    return Score(values[step], step, values.get(0), run.intervals.get(step, {}).get(str(goal.best)))
+
+
+def _digest(run: RunRecord, name: str) -> str:
+    """Of the rows that were evaluated on. Held-out ones depend on the training data and the seed."""
+    data = run.environment.get("data") or {}
+    held_out = data.get("train"), run.recipe.get("seed"), _settings(run).get("holdout")
+    return str(data.get("eval", {}).get(name) or held_out)
