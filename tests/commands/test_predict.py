@@ -66,15 +66,19 @@ def stock_logits(folder, texts):
 
 
 def test_a_run_answers_as_it_does_in_evaluation_with_or_without_the_rows_answers(run, tmp_path, capsys):
-    tunery.evaluate(run, data=ROWS, to=tmp_path / "eval.jsonl", **EXACT)
+    untrained = {"checkpoint": 0, **EXACT}  # whose answers depend the most on the prompt
+    tunery.evaluate(run, data=ROWS, to=tmp_path / "eval.jsonl", **untrained)
     expected = column(tmp_path / "eval.jsonl", "answer")
     data, to = write_jsonl(tmp_path / "in.jsonl", ROWS), tmp_path / "out.jsonl"
-    assert main(["predict", str(run.path), "--data", str(data), "--to", str(to), *FLAGS]) == 0
+    assert (
+        main(["predict", str(run.path), "--data", str(data), "--to", str(to), "--checkpoint", "0", *FLAGS])
+        == 0
+    )
     assert "row 12/12" in capsys.readouterr().err
     assert column(to) == expected and len(set(expected)) > 1
     assert [{key: row[key] for key in ("ask", "tell")} for row in read_jsonl(to)] == ROWS
     for name in ("ask", "question", "text"):  # the run's own column, or a usual one
-        assert column(tunery.predict(run, [{name: row["ask"]} for row in ROWS], to, **EXACT)) == expected
+        assert column(tunery.predict(run, [{name: row["ask"]} for row in ROWS], to, **untrained)) == expected
     assert sorted(path.name for path in tmp_path.iterdir()) == ["eval.jsonl", "in.jsonl", "out.jsonl"]
 
 
@@ -91,7 +95,7 @@ def test_each_row_comes_out_in_its_place_and_the_file_trains(tiny, tmp_path, cap
     data.write_text(data.read_text() + '{"prompt": torn\n{"prompt": "blue"}\n')
     found = read_jsonl(to := tunery.predict(tiny(), data, tmp_path / "out.jsonl", long_rows="fail", **SHORT))
     assert [row["prediction"] is not None for row in found] == [0, 1, 0, 0, 0, 1, 0, 1]
-    assert all(row.items() <= out.items() for row, out in zip(rows[:5], found, strict=False))
+    assert all(row.items() <= out.items() for row, out in zip(rows[:4], found, strict=False))
     assert (found[5]["input_input_prediction"], found[5]["input_prediction"]) == ("old", "older")
     assert found[5]["prediction"] == found[1]["prediction"]
     for line, words in {1: "is empty", 3: "max_length", 4: "missing", 5: "half a", 7: "JSON"}.items():
@@ -143,11 +147,11 @@ def test_it_goes_on_after_a_kill_unless_something_has_changed(tiny, tmp_path, mo
     whole = tunery.predict(model, data, tmp_path / "whole.jsonl", **IN_CHUNKS).read_bytes()
     to, starts, predicted = tmp_path / "out.jsonl", [], predicting._predicted
 
-    def interrupted(asking, executor, rows, start):
-        starts.append(start)
+    def interrupted(predictor, executor, store, rows):
+        starts.append(rows[0].example)
         if starts == [0, 64]:
             raise KeyboardInterrupt
-        return predicted(asking, executor, rows, start)
+        return predicted(predictor, executor, store, rows)
 
     monkeypatch.setattr(predicting, "_predicted", interrupted)
     with pytest.raises(KeyboardInterrupt):
@@ -185,7 +189,7 @@ def test_it_goes_on_after_a_kill_unless_something_has_changed(tiny, tmp_path, mo
         ("MODEL --data in.jsonl --to out.csv --top-k 0", "--top-k"),
         ("MODEL --data in.jsonl --to out.csv --columns.prompt ask", "'ask', which is not there"),
         ("MODEL --data in.jsonl --to out.csv --columns.promt prompt", "Did you mean prompt"),
-        ("MODEL --data in.jsonl --to out.csv --max-length 2", "No row of in can"),
+        ("MODEL --data in.jsonl --to out.csv --max-length 2", "No example is left"),
         ("MODEL --data in.jsonl mine.jsonl --to out.csv", "give a glob"),
         ("RUN --data in.jsonl --to out.csv --checkpoint all", "one model's"),
         ("MASKED --data in.jsonl --to out.csv", "neither writes"),
@@ -224,7 +228,7 @@ def test_a_classifier_gives_the_stock_models_probabilities_whatever_the_rows_lab
         ranked = sorted(row["probabilities"].items(), key=lambda item: -item[1])
         assert [tuple(entry.values()) for entry in row["top_k"]] == ranked[:2]
         assert (row["prediction"], row["probability"]) == ranked[0]
-    assert "cut to max_length" in found[4][NOTE] and found[4]["prediction"]
+    assert "over max_length by" in found[4][NOTE] and found[4]["prediction"]
     assert found[5]["prediction"] is None
 
     unlabelled = [{key: row[key] for key in row if key != "label"} for row in read_jsonl(to)]

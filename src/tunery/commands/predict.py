@@ -6,10 +6,10 @@ import time
 from collections import Counter
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import ExitStack, contextmanager
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from datetime import timedelta
 from functools import partial
-from itertools import chain, islice
+from itertools import islice
 from pathlib import Path
 from typing import Any
 
@@ -17,18 +17,18 @@ from rich.progress import MofNCompleteColumn, Progress
 
 from tunery.core.console import console, notice, warn
 from tunery.core.errors import DataError, SettingError
-from tunery.core.types import Example
-from tunery.data.rows import Dropped, Kept, Malformed, Row
 from tunery.data.schema.predicted import NOTE, PREDICTION
+from tunery.data.store.fates import Fate, fates
+from tunery.data.store.store import Store
 from tunery.devices.accelerators import open_device
 from tunery.devices.distributed.launch import on_every_process
 from tunery.devices.team import Team
 from tunery.evaluation.evaluator import chunk_size
+from tunery.evaluation.predictors import Added, Predictor, choose_predictor
 from tunery.loop.executor import Executor
 from tunery.run.assembly import assemble_for_scoring
 from tunery.run.partial import PartialFile
-from tunery.run.predicting import Asking, ask, rows_of
-from tunery.run.prediction_targets import open_for_prediction
+from tunery.run.predicting import find
 from tunery.run.targets import find_run
 from tunery.settings.hardware import Hardware
 from tunery.settings.loading import make_settings, merge
@@ -83,69 +83,44 @@ def _predict_with(command: _Command, team: Team) -> None:
     run, checkpoint = find_run(command.model, command.checkpoint)
     with holding_checkpoints(run), ExitStack() as stack:
         # What can be refused without weights is refused first.
-        job, target, opened = team.in_turn(
-            lambda: open_for_prediction(run or command.model, checkpoint, dict(command.settings))
-        )
-        file = team.lead(lambda: PartialFile(command.to, opened.files))
-        if (date := team.lead(file.began_with).get("date")) and "date" not in command.settings:
-            job = job.with_settings(date=date)  # some templates print it, and midnight may have passed
-        asking = ask(job, target, opened, "columns" in command.settings, command.temperature, command.top_k)
-        job = replace(asking.job, sets={**job.sets, "eval": {opened.name: [_first_example(asking)]}})
-        identity = asking.identity() | {"temperature": command.temperature, "top_k": command.top_k}
-        if len({repr(theirs) for theirs in team.gather([identity["the data"], identity["the model"]])}) > 1:
-            raise DataError("The processes differ in their data or model. Give every machine the same files.")
-        team.lead(lambda: stack.enter_context(file.opened(identity)))
-        done, total = team.lead(lambda: (file.rows, sum(1 for _ in rows_of(opened))))
-        if done:
+        settings = dict(command.settings)
+        named = team.in_turn(lambda: find(run or command.model, checkpoint, settings))
+        file = team.lead(lambda: PartialFile(command.to, named.rows.files))
+        # Some templates print the date, and midnight may have passed since the first rows.
+        date = settings.get("date") or team.lead(file.began_with).get("date")
+        job = team.in_turn(lambda: named.prepared("columns" in settings, date))
+        (store,) = job.stores["eval"].values()
+        if len(set(team.gather(store.account.digest))) > 1:
+            raise DataError("The processes have different rows. Give every machine the same files.")
+        predictor = choose_predictor(job, command.temperature, command.top_k)
+        own = {"temperature": command.temperature, "top_k": command.top_k}
+        team.lead(lambda: stack.enter_context(file.opened(named.identity(job) | own)))
+        if done := team.lead(lambda: file.rows):
             notice(f"Going on after the {done:,} rows that {file.path} holds.")
 
         device = open_device(job.recipe.device, job.recipe.precision, team)
-        executor = assemble_for_scoring(job, device, target.folder).executor
+        executor = assemble_for_scoring(job, device, named.target.folder).executor
         where = f"{team.size} × {device}" if team.size > 1 else device
-        notice(f"Predicting {total - done:,} rows with {target.label} on {where}.")
-        rows = islice(rows_of(opened), done, None)
+        notice(f"Predicting {store.account.rows - done:,} rows with {named.target.label} on {where}.")
+        rows = islice(fates(named.rows, store.account), done, None)
         size = chunk_size(team.size, executor.plan.micro_batch_tokens)
-        with _progress(done, total) as show:
+        with _progress(done, store.account.rows) as show:
             while chunk := list(islice(rows, size)):
-                team.lead(partial(file.add, _predicted(asking, executor, chunk, done)))
+                team.lead(partial(file.add, _predicted(predictor, executor, store, chunk)))
                 show(done := done + len(chunk))
 
-        team.lead(lambda: _finish(file, asking))
+        team.lead(lambda: _finish(file, predictor))
 
 
-def _first_example(asking: Asking) -> Example:
-    """The start-up checks cut their probes from it."""
-    outcomes = chain.from_iterable(asking.encoder.encode([row]) for row in rows_of(asking.opened))
-    first = next(outcomes)
-    for outcome in chain([first], outcomes):
-        if isinstance(outcome, Kept):
-            return outcome.example
-    assert isinstance(first, Dropped | Malformed)
-    source = asking.opened.source
-    way_out = " --format null drops the function." if source.format else ""
-    raise DataError(
-        f"No row of {asking.opened.name} can be predicted. {first.file}:{first.line}: "
-        f"{first.reason.removesuffix('.')}.{way_out}"
-    )
-
-
-def _predicted(
-    asking: Asking, executor: Executor, rows: Sequence[Row | Malformed], start: int
-) -> list[dict[str, Any]]:
-    outcomes = dict(enumerate(asking.encoder.encode(list(rows)), start))
-    examples = {index: found.example for index, found in outcomes.items() if isinstance(found, Kept)}
-    predictions = iter(asking.predictor.predict(executor, examples) if examples else ())
-    written = []
-    for row, outcome in zip(rows, outcomes.values(), strict=True):
-        if isinstance(outcome, Kept):
-            added = next(predictions)
-            if outcome.cut:
-                added[NOTE] = f"the input is cut to max_length ({asking.job.recipe.max_length})"
-        else:
-            assert isinstance(outcome, Dropped | Malformed)
-            added = {PREDICTION: None, NOTE: f"{outcome.file}:{outcome.line}: {outcome.reason}"}
-        written.append(_kept(row.fields if isinstance(row, Row) else {}, asking.predictor.columns) | added)
-    return written
+def _predicted(predictor: Predictor, executor: Executor, store: Store, rows: Sequence[Fate]) -> list[Added]:
+    examples = {row.example: store[row.example] for row in rows if row.example is not None}
+    found = iter(predictor.predict(executor, examples) if examples else ())
+    return [
+        _kept(row.fields, predictor.columns)
+        | ({PREDICTION: None} if row.example is None else next(found))
+        | ({NOTE: row.reason} if row.reason else {})
+        for row in rows
+    ]
 
 
 def _kept(fields: Mapping[str, Any], taken: Sequence[str]) -> dict[str, Any]:
@@ -159,13 +134,13 @@ def _kept(fields: Mapping[str, Any], taken: Sequence[str]) -> dict[str, Any]:
     return kept
 
 
-def _finish(file: PartialFile, asking: Asking) -> None:
+def _finish(file: PartialFile, predictor: Predictor) -> None:
     counts, firsts = Counter[str](), dict[str, str]()
     for number, row in enumerate(file.read(), 1):
         if NOTE in row:
             counts[fate := "have no prediction" if row[PREDICTION] is None else "are cut"] += 1
             firsts.setdefault(fate, f"row {number:,}: {row[NOTE]}")
-    file.publish(asking.predictor.columns)
+    file.publish(predictor.columns)
     for fate, count in counts.items():
         warn(f"{count:,} of {file.rows:,} rows {fate}, as their {NOTE} says. The first is {firsts[fate]}")
 

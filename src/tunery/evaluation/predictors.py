@@ -6,6 +6,7 @@ from typing import Any
 
 import torch
 
+from tunery.core.console import warn
 from tunery.core.types import Example, Ids, Prompted
 from tunery.data.schema.predicted import NOTE, PREDICTION
 from tunery.evaluation.answering import answer
@@ -17,7 +18,7 @@ from tunery.models.networks.classifier import ClassifierNetwork
 from tunery.sampling.generator import Sample
 from tunery.sampling.sampler import answer_text
 
-TOP_K = 3
+_TOP_K = 3
 
 Added = dict[str, Any]
 """The columns that one row gains."""
@@ -28,14 +29,26 @@ class Predictor:
     columns: tuple[str, ...]
     """Those that it may add."""
     predict: Callable[[Executor, Mapping[int, Example]], Sequence[Added]]
-    """For examples that are keyed by their row's place in the data, which seeds any sampling."""
+    """For examples that are keyed by their index in the store, which seeds any sampling."""
 
 
 class _Unfinished(str):
     """An answer that the model did not end."""
 
 
-def answering(job: Resolved, temperature: float) -> Predictor:
+def choose_predictor(job: Resolved, temperature: float, top_k: int | None) -> Predictor:
+    if not issubclass(job.network, ClassifierNetwork):
+        found = _answering(job, temperature)
+    else:
+        found = _REWARDING if job.recipe.method == "reward" else _classifying(job, top_k)
+        if temperature:
+            warn("temperature does nothing, as the model writes no text.")
+    if top_k and "top_k" not in found.columns:
+        warn("top_k does nothing, as the model does not choose among labels.")
+    return found
+
+
+def _answering(job: Resolved, temperature: float) -> Predictor:
     def predict(executor: Executor, examples: Mapping[int, Example]) -> list[Added]:
         prompts = {index: ids for index, example in examples.items() if (ids := example.prompt) is not None}
         continued = {prompts[i].tobytes() for i, one in examples.items() if one.read(Prompted).continued}
@@ -54,7 +67,7 @@ def answering(job: Resolved, temperature: float) -> Predictor:
     return Predictor((PREDICTION, NOTE), predict)
 
 
-def classifying(job: Resolved, top_k: int | None) -> Predictor:
+def _classifying(job: Resolved, top_k: int | None) -> Predictor:
     task = head_task(job.config)
 
     def described(logits: torch.Tensor) -> Added:
@@ -62,7 +75,7 @@ def classifying(job: Resolved, top_k: int | None) -> Predictor:
             return prediction(task, logits)
         chances = logits.softmax(0) if task.kind == "single_label" else logits.sigmoid()
         probabilities = dict(zip(task.labels, chances.tolist(), strict=True))
-        likeliest = logits.argsort(descending=True, stable=True)[: top_k or TOP_K].tolist()
+        likeliest = logits.argsort(descending=True, stable=True)[: top_k or _TOP_K].tolist()
         top = [{"label": task.labels[place], "probability": chances[place].item()} for place in likeliest]
         return prediction(task, logits) | {"top_k": top, "probabilities": probabilities}
 
@@ -82,4 +95,4 @@ def _rewards(network: ClassifierNetwork, batch: Batch) -> list[Added]:
     ]
 
 
-REWARDING = Predictor((PREDICTION, NOTE), lambda executor, found: executor.map(_rewards, [*found.values()]))
+_REWARDING = Predictor((PREDICTION, NOTE), lambda executor, found: executor.map(_rewards, [*found.values()]))

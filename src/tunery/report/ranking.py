@@ -8,9 +8,9 @@ from tunery.evaluation.best import Best
 from tunery.report.folders import RunRecord
 from tunery.settings.evaluating import Eval
 
-_USUAL = ("reward", "accuracy", "pearson", "loss")
-_GENERAL = {*_USUAL, "perplexity", "token_accuracy", "bits_per_byte", "margin"}
-"""Metrics that come unasked. Any other of a generator's is what the user came for."""
+_TELLING = ("reward", "accuracy", "pearson")
+_UNASKED = ("loss", "perplexity", "token_accuracy", "bits_per_byte")
+"""Of a model that writes text, any other metric is what the user came for."""
 
 
 @dataclass(frozen=True)
@@ -57,12 +57,10 @@ def _settings(run: RunRecord) -> dict[str, str]:
 def _leading(run: RunRecord) -> str | None:
     if (best := _settings(run).get("best")) in run.eval:
         return best
-    # Of the first set. A method's own metrics come before those that the recipe asks for.
     first = next(iter(run.eval), "").partition("/")[0]
-    names = [name.partition("/")[2] for name in run.eval if name.partition("/")[0] == first]
-    asked = [name for name in names if name not in _GENERAL]
-    wanted = [*(name for name in _USUAL[:-1] if name in names), *asked, *names]
-    return next((full for name in wanted if (full := f"{first}/{name}") in run.eval), None)
+    names = {name.partition("/")[2]: name for name in run.eval if name.partition("/")[0] == first}
+    wanted = [*_TELLING, *(name for name in names if name not in _UNASKED), *names]
+    return next((names[name] for name in wanted if name in names), None)
 
 
 def _score(run: RunRecord, goal: Eval) -> Score | None:

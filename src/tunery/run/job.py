@@ -119,8 +119,8 @@ def named(sources: Sequence[Opened]) -> dict[str, Opened]:
     return found
 
 
-def prepare_eval(job: Resolved, sources: Mapping[str, Opened], train: Stores) -> Stores:
-    stores = {name: _store(job, rows, evaluation=True) for name, rows in sources.items()}
+def prepare_eval(job: Resolved, sources: Mapping[str, Opened], train: Stores, scored: bool = True) -> Stores:
+    stores = {name: _store(job, rows, evaluation=scored) for name, rows in sources.items()}
     for store in stores.values() if train else ():
         if all(store.account.text_pairs != trained.account.text_pairs for trained in train.values()):
             kind = "pairs" if store.account.text_pairs else "single texts"

@@ -66,8 +66,8 @@ def run_reading(saved: Mapping[str, Any]) -> dict[str, Any]:
     return {key: first.get(key, saved[key]) for key in keys(Reading, Scope.MEANING)}
 
 
-def reopen_run(run: Run, settings: dict[str, Any]) -> tuple[Job, Recipe, Recipe]:
-    """The run's job, and its recipe without and with `settings`."""
+def reopen_run(run: Run, settings: dict[str, Any], **unchecked: object) -> tuple[Job, Recipe, Recipe]:
+    """The run's job, and its recipe without and with `settings`. Only the job gets the `unchecked` ones."""
     if "model" in settings:
         settings = settings | {"model": moved_base(run, settings["model"])}
     if fixed := [key for key in keys(Recipe, Scope.MODEL) if key in settings and key != "model"]:
@@ -83,7 +83,7 @@ def reopen_run(run: Run, settings: dict[str, Any]) -> tuple[Job, Recipe, Recipe]
     saved |= run_reading(saved)
     before, recipe = make_recipe(saved), make_recipe(merge(saved, settings))
     check_metrics(recipe.eval.metrics)
-    return reopen_job(run, _without_samples(recipe).changed(seed=saved["seed"])), before, recipe
+    return reopen_job(run, _without_samples(recipe).changed(seed=saved["seed"], **unchecked)), before, recipe
 
 
 def for_new_rows(job: Job, recipe: Recipe, settings: Mapping[str, Any]) -> Job:

@@ -3,17 +3,26 @@
 from collections.abc import Mapping
 from typing import Any
 
-from tunery.core.types import Example
+from tunery.core.types import Example, Tokenizer
 from tunery.data.chat.sequences import Prompt, cut
 from tunery.data.encoders.labelled import LabelledEncoder
 from tunery.data.encoders.prompts import PromptEncoder
 from tunery.data.rows import Dropped, Kept, Row
 from tunery.data.schema.columns import Cells
 from tunery.data.schema.messages import Message
+from tunery.settings.data import Source
+from tunery.settings.tokenizing import Tokenizing
 
 
 class UnansweredEncoder(PromptEncoder):
     sampled = False
+
+    def __init__(
+        self, tokenizer: Tokenizer, settings: Tokenizing, source: Source, start: int | None, bare: bool
+    ) -> None:
+        """With `bare`, a lone text in `prompt` is continued as it is, whatever template the model has."""
+        super().__init__(tokenizer, settings, source, start)
+        self.sequences.own_template, self._own = not bare, (*self._own, bare)
 
     def _read(self, cells: Cells) -> tuple[Prompt, str | list[Message], Message | None]:
         prompt, given, _ = super()._read(cells)

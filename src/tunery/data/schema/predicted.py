@@ -1,11 +1,12 @@
 """The rows that `tunery predict` writes, as data to train on."""
 
 from collections.abc import Mapping
+from contextlib import suppress
 from typing import Any
 
 from tunery.data.schema.chats import read_messages
 from tunery.data.schema.columns import Columns
-from tunery.data.schema.messages import parsed
+from tunery.data.schema.messages import RowError, parsed
 
 PREDICTION = "prediction"
 NOTE = "prediction_note"
@@ -14,6 +15,15 @@ NOTE = "prediction_note"
 
 def has_failed(fields: Mapping[str, Any]) -> bool:
     return fields.get(PREDICTION) is None and NOTE in fields
+
+
+def with_predictions(rows: list[dict[str, Any]], columns: Columns) -> list[dict[str, Any]]:
+    """To detect a shape from. Rows that failed say nothing of it."""
+    found = [row for row in rows if not has_failed(row)] or list(rows)
+    for place, row in enumerate(found):
+        with suppress(RowError):  # it is reported when it is encoded
+            found[place] = with_prediction(row, columns)
+    return found
 
 
 def with_prediction(row: dict[str, Any], columns: Columns) -> dict[str, Any]:

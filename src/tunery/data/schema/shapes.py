@@ -32,7 +32,7 @@ from tunery.data.schema.messages import (
     wrong_type,
 )
 from tunery.data.schema.notices import note
-from tunery.data.schema.predicted import PREDICTION, with_prediction
+from tunery.data.schema.predicted import PREDICTION, with_prediction, with_predictions
 from tunery.settings.data import Reading
 
 ROLES = {
@@ -113,9 +113,7 @@ class Shapes:
         formatted = self.format.sample(rows)
         tables = [fields for fields in formatted if isinstance(fields, dict)]
         tables = usual_tables(tables, self._columns.given.values())
-        for place, fields in enumerate(tables):
-            with suppress(RowError):  # `read` reports it
-                tables[place] = with_prediction(fields, self._columns)
+        tables = with_predictions(tables, self._columns)
         via = " from `format`" if self.format else ""
         if not tables:
             return ("text" if any(formatted) else "rows") + via
