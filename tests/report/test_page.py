@@ -293,6 +293,14 @@ def test_the_score_of_the_published_model_leads_and_the_best_run_is_marked(
     assert f"{expected[0][1]} from 1 untrained" in text(page.find(".//*[@id='score']"))
 
 
+def test_runs_that_come_ranked_keep_their_order(tmp_path):
+    runs = [
+        make_run(tmp_path / name, scored(0, value, name="held/f1")) for name, value in (("a", 1), ("b", 2))
+    ]
+    page = write_report(runs, tmp_path / "page.html", ranked_by="held/f1").read_text()
+    assert re.findall(r'(\w) <span class="best">', page) == ["a", "a"]
+
+
 def test_one_run_has_its_interval_and_classes_and_is_not_called_best(tmp_path):
     classes = {"held": {"cat": {"precision": None, "recall": 0, "f1": 0, "rows": 3}}}
     events = scored(0, 0, name="held/accuracy", intervals={"held/accuracy": [0, 0.5615]}, classes=classes)

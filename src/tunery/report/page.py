@@ -29,8 +29,11 @@ _NO_CURVE = ("epoch", "examples", "tokens", "seconds")
 _COUNT = re.compile(r"\b[1-9][0-9]{0,11}\b")
 
 
-def write_report(runs: Sequence[Path], to: Path, metric: str | None = None) -> Path:
-    """Write the page about these run folders to the file `to`, and return it. `metric` ranks them."""
+def write_report(runs: Sequence[Path], to: Path, ranked_by: str | None = None) -> Path:
+    """Write the page about these run folders to the file `to`, and return it.
+
+    With `ranked_by`, a metric, they are in order already, the best first.
+    """
     if not runs:
         raise SettingError("A report needs a run folder: tunery report RUN [RUN ...]")
     if to.is_dir():
@@ -40,7 +43,7 @@ def write_report(runs: Sequence[Path], to: Path, metric: str | None = None) -> P
     folders = {run.resolve(): run for run in runs}
     records = [read_run(run, name) for run, name in zip(folders.values(), _names(list(folders)), strict=True)]
     keys = dict.fromkeys([*_FIRST, *(key for run in records for key in run.train if key not in _NO_CURVE)])
-    ranking = rank(records, metric)
+    ranking = rank(records, ranked_by)
     leading = [ranking.metric] if ranking else []
     metrics = dict.fromkeys([*leading, *(key for run in records for key in run.eval)])
     places = {name: place for place, name in enumerate(ranking.scores if ranking else ())}

@@ -3,6 +3,7 @@
 import math
 from collections.abc import Sequence
 from dataclasses import dataclass
+from typing import Any
 
 from tunery.evaluation.best import Best
 from tunery.report.folders import RunRecord
@@ -32,25 +33,25 @@ class Ranking:
     same_data: bool
 
 
-def rank(runs: Sequence[RunRecord], metric: str | None = None) -> Ranking | None:
-    """By `metric`, or else by the one that most runs would be judged by."""
+def rank(runs: Sequence[RunRecord], ranked_by: str | None = None) -> Ranking | None:
+    """By the metric that most runs have, unless they come in order, `ranked_by` one already."""
     wishes = [name for run in runs if (name := _leading(run))]
     if not (
-        metric := metric or max(wishes, key=lambda name: sum(name in r.eval for r in runs), default=None)
+        metric := ranked_by or max(wishes, key=lambda name: sum(name in r.eval for r in runs), default=None)
     ):
         return None
     goals = (_settings(run).get("goal") for run in runs if _settings(run).get("best") == metric)
     goal = Eval(best=metric, goal=next(goals, None))
-    falls = Best(goal).falls
+    sign = Best(goal).sign
     found = {run.name: score for run in runs if (score := _score(run, goal))}
-    scores = dict(sorted(found.items(), key=lambda item: item[1].value * (1 if falls else -1)))
+    scores = found if ranked_by else dict(sorted(found.items(), key=lambda item: -sign * item[1].value))
     values = [score.value for score in scores.values()]
     best = [name for name, score in scores.items() if score.value == values[0]] if runs[1:] else []
     digests = {_digest(run, metric.partition("/")[0]) for run in runs if run.name in scores}
-    return Ranking(metric, falls, scores, best, same_data=len(digests) < 2)
+    return Ranking(metric, sign < 0, scores, best, same_data=len(digests) < 2)
 
 
-def _settings(run: RunRecord) -> dict[str, str]:
+def _settings(run: RunRecord) -> dict[str, Any]:
     return run.recipe.get("eval") or {}
 
 
@@ -70,7 +71,7 @@ def _score(run: RunRecord, goal: Eval) -> Score | None:
     values = dict(zip(map(int, series.steps), series.values, strict=True))
     step, own = max(values), _settings(run)
     if watched := run.eval.get(own.get("best") or ""):
-        best = Best(Eval(best=own["best"], goal=own.get("goal")))  # type: ignore[arg-type]
+        best = Best(Eval(best=own["best"], goal=own.get("goal")))
         for at, value in zip(watched.steps, watched.values, strict=True):
             if at:
                 best.update(int(at), {own["best"]: value})

@@ -43,7 +43,7 @@ class Reference:
     def __init__(self, policy: LanguageNetwork, base: ModelRef | None, tokenizer: Tokenizer) -> None:
         self._adapters = [module for module in policy.modules() if hasattr(module, "_disable_adapters")]
         apart = None if self._adapters else base  # a live model that is only scored is its own
-        self._network = apart and load_frozen(apart, type(policy), policy.device, tokenizer)
+        self._network = load_frozen(apart, type(policy), policy.device, tokenizer) if apart else None
         self._start = _StartingAdapter(policy, base) if base and base.continued else None
 
     @torch.no_grad()
