@@ -91,7 +91,7 @@ def test_a_real_run_fills_the_page(tiny, tmp_path):
         "Throughput (tokens/s)": 3,
         "eval/loss": 2,
     }.items() <= drawn.items()
-    assert rows(page, "rows")[1][3:7] == ["4", "4", "0", "0"]
+    assert rows(page, "rows")[1][2:6] == ["4", "4", "0", "0"]
     assert ["batch_size", "2"] in rows(page, "settings")
     assert [row[3] for row in rows(page, "answers")[1:]] == [row["completion"] for row in chat_rows(4)]
 
@@ -153,7 +153,7 @@ def test_the_row_account_groups_its_reasons(tmp_path):
     cut = [{"file": "a.jsonl", "line": line, "reason": f"{line} tokens"} for line in range(100, 130)]
     page = report(make_run(tmp_path / "a", data={"train": {"a": account(cut, dropped)}}))
     found = rows(page, "rows")
-    assert found[1] == ["train", "a", "chat", "1,000", "993", "30", "7", "990", "12,345"]
+    assert found[1] == ["train", "a", "1,000", "993", "30", "7", "990", "12,345", "chat"]
     assert found[3:] == [["7", "1 to 7 tokens", "a.jsonl:1, 2, 3, 4, 5, …"]]
     (line,) = page.findall(".//*[@id='rows']/p")
     assert text(line) == "a: 30 cut to max_length, at a.jsonl:100, 101, 102, 103, 104, …"
@@ -301,6 +301,11 @@ def test_runs_that_come_ranked_keep_their_order(tmp_path):
     assert re.findall(r'(\w) <span class="best">', page) == ["a", "a"]
 
 
+def test_the_loss_breaks_a_tie(tmp_path):
+    runs = [make_run(tmp_path / name, scored(*[0] * n, name="held/f1")) for name, n in (("a", 2), ("b", 3))]
+    assert [row[0] for row in rows(report(*runs), "runs")] == ["Run", "b best", "a"]
+
+
 def test_one_run_has_its_interval_and_classes_and_is_not_called_best(tmp_path):
     classes = {"held": {"cat": {"precision": None, "recall": 0, "f1": 0, "rows": 3}}}
     events = scored(0, 0, name="held/accuracy", intervals={"held/accuracy": [0, 0.5615]}, classes=classes)
@@ -314,6 +319,6 @@ def test_one_run_has_its_interval_and_classes_and_is_not_called_best(tmp_path):
 def test_a_long_prompt_shows_its_question(tmp_path, opening):
     questions = ["What is red?", "What is blue?"]
     page = report(make_run(tmp_path / "a", [samples(1, *((opening + text, "") for text in questions))]))
-    shown = [folded.tail for folded in page.findall(".//*[@id='answers']//details")]
+    shown = [folded.tail for folded in page.findall(".//*[@id='answers']//td/details")]
     assert [text.rpartition(". ")[2] for text in shown] == questions
     assert max(map(len, shown)) <= (14 if opening.endswith("\n") else 500)

@@ -77,8 +77,8 @@ def line_chart(title: str, series: Mapping[int, Series]) -> Chart:
     x, x_step = _Axis(0, last_step, LEFT, RIGHT), max(_round_step(last_step), 1)
     low = min(values.min() for _, values in curves.values())
     high = max(values.max() for _, values in curves.values())
-    if high - low <= max(abs(high) * 1e-6, 1e-300):  # a flat line goes in the middle
-        low, high = low - (abs(low) / 2 or 1), high + (abs(high) / 2 or 1)
+    if high - low <= max(abs(high) * 1e-6, 1e-300):  # a flat line goes in the middle, and zero at the foot
+        low, high = low - abs(low) / 2, high + (abs(high) / 2 or 1)
     y_step = _round_step(high - low)
     y_values = [i * y_step for i in range(math.floor(low / y_step), math.ceil(high / y_step) + 1)]
     y = _Axis(y_values[0], y_values[-1], BOTTOM, TOP)

@@ -37,7 +37,7 @@ def matrix(names: list[Any], counts: list[list[int]]) -> Matrix:
         if count
     ]
     mistakes = sorted((cell for cell in cells if cell.row != cell.column), key=lambda cell: -cell.count)
-    size = min(max(520 // max(len(labels), 1), 12), 72)
+    size = min(max(520 // max(len(labels), 1), 12), 44)
     font = min(size * 0.78, 13)
     longest = min(max(map(len, labels), default=0), LONGEST_LABEL)
     return Matrix(labels, cells, mistakes[:MOST_MISTAKES], size, font, round(longest * font * 0.6) + 36)

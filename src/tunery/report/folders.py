@@ -31,6 +31,9 @@ class Series:
         self.steps.append(step)
         self.values.append(value if value is not None and math.isfinite(value) else math.nan)
 
+    def by_step(self) -> dict[int, float]:
+        return dict(zip(map(int, self.steps), self.values, strict=True))
+
     @property
     def total(self) -> float:
         return sum(value for value in self.values if not math.isnan(value))

@@ -20,6 +20,8 @@ class Score:
     step: int
     untrained: float | None
     interval: list[float] | None
+    loss: float
+    """On the same set, to break a tie."""
 
 
 @dataclass(frozen=True)
@@ -28,8 +30,6 @@ class Ranking:
     falls: bool
     scores: dict[str, Score]
     """By the run's name, the best first. A run that has no score after training is left out."""
-    best: list[str]
-    """Several on a tie, and none if there is nothing to compare."""
     same_data: bool
 
 
@@ -41,14 +41,12 @@ def rank(runs: Sequence[RunRecord], ranked_by: str | None = None) -> Ranking | N
     ):
         return None
     goals = (_settings(run).get("goal") for run in runs if _settings(run).get("best") == metric)
-    goal = Eval(best=metric, goal=next(goals, None))
-    sign = Best(goal).sign
-    found = {run.name: score for run in runs if (score := _score(run, goal))}
-    scores = found if ranked_by else dict(sorted(found.items(), key=lambda item: -sign * item[1].value))
-    values = [score.value for score in scores.values()]
-    best = [name for name, score in scores.items() if score.value == values[0]] if runs[1:] else []
+    sign = Best(Eval(best=metric, goal=next(goals, None))).sign
+    found = {run.name: score for run in runs if (score := _score(run, metric))}
+    order = sorted(found, key=lambda name: (-sign * found[name].value, found[name].loss))
+    scores = found if ranked_by else {name: found[name] for name in order}
     digests = {_digest(run, metric.partition("/")[0]) for run in runs if run.name in scores}
-    return Ranking(metric, sign < 0, scores, best, same_data=len(digests) < 2)
+    return Ranking(metric, sign < 0, scores, same_data=len(digests) < 2)
 
 
 def _settings(run: RunRecord) -> dict[str, Any]:
@@ -64,21 +62,23 @@ def _leading(run: RunRecord) -> str | None:
     return next((names[name] for name in wanted if name in names), None)
 
 
-def _score(run: RunRecord, goal: Eval) -> Score | None:
+def _score(run: RunRecord, metric: str) -> Score | None:
     """Of the model that the run publishes: its best under `eval.best`, and else its last."""
-    if not (series := run.eval.get(str(goal.best))):
+    if not (series := run.eval.get(metric)):
         return None
-    values = dict(zip(map(int, series.steps), series.values, strict=True))
+    values = series.by_step()
     step, own = max(values), _settings(run)
     if watched := run.eval.get(own.get("best") or ""):
         best = Best(Eval(best=own["best"], goal=own.get("goal")))
-        for at, value in zip(watched.steps, watched.values, strict=True):
+        for at, value in watched.by_step().items():
             if at:
-                best.update(int(at), {own["best"]: value})
+                best.update(at, {own["best"]: value})
         step = best.step or step
     if not step or math.isnan(values.get(step, math.nan)):
         return None
-    return Score(values[step], step, values.get(0), run.intervals.get(step, {}).get(str(goal.best)))
+    losses = run.eval.get(f"{metric.partition('/')[0]}/loss")
+    loss = losses.by_step().get(step, math.inf) if losses else math.inf
+    return Score(values[step], step, values.get(0), run.intervals.get(step, {}).get(metric), loss)
 
 
 def _digest(run: RunRecord, name: str) -> str:
