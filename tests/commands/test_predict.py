@@ -18,6 +18,7 @@ from tunery.cli.main import main
 from tunery.commands import predict as predicting
 from tunery.commands.inspect import describe
 from tunery.run.job import new_job
+from tunery.run.partial import PartialFile
 from tunery.settings.loading import make_recipe
 
 NOTE = "prediction_note"
@@ -264,6 +265,19 @@ def test_a_reward_model_scores_pairs_and_single_answers_alike(head, tmp_path):
     assert [pair["chosen"] - pair["rejected"] for pair in scores] == pytest.approx(margins, abs=1e-6)
     single = column(tunery.predict(model, [*chat_rows(3), MANY[0]], tmp_path / "out.jsonl", **EXACT))
     assert single == [*(pytest.approx(pair["chosen"], abs=1e-6) for pair in scores), None]
+
+
+def test_rows_on_one_line_or_under_another_name_keep_their_places(head, tmp_path):
+    model, rows = head(), [{"text": text} for text in ("red", "", "cat", "")]
+    for name in ("first.json", "second.json"):  # the second comes from the cache
+        (tmp_path / name).write_text(json.dumps(rows))
+        to = tunery.predict(model, tmp_path / name, tmp_path / "out.jsonl", **EXACT)
+        assert list(map(bool, column(to))) == [True, False, True, False]
+
+
+def test_a_second_command_cannot_write_the_same_file(tiny, tmp_path):
+    with PartialFile(tmp_path / "out.csv", []).opened({}), pytest.raises(tunery.TuneryError, match="Another"):
+        tunery.predict(tiny(), MANY[:1], tmp_path / "out.csv", **SHORT)
 
 
 def test_a_table_keeps_its_blank_rows(head, tmp_path):

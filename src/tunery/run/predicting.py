@@ -1,6 +1,5 @@
 """What `tunery predict` was pointed at: a model, and a job that holds the rows."""
 
-import hashlib
 import json
 from dataclasses import dataclass
 from pathlib import Path
@@ -8,7 +7,6 @@ from typing import Any
 
 from tunery.core.errors import ModelError, SettingError
 from tunery.data.readers import Opened, open_source
-from tunery.data.schema.formatting import Format
 from tunery.data.store.fates import Distinct
 from tunery.models.loading.digests import model_digest
 from tunery.models.loading.locating import ModelRef
@@ -64,11 +62,10 @@ class Named:
         """All that decides the predictions, under the names by which the user hears of a change."""
         idle = {*Hardware.model_fields, *keys(Recipe, Needs.TRAINING), "data", "model", "tokenizer", "eval"}
         found = {key: value for key, value in as_plain(job.recipe).items() if key not in idle - {"precision"}}
-        encoder = job.method.encoder(job, self.rows, True)
         (store,) = job.stores["eval"].values()
         found["the model"] = self._weights()
-        found["the data"] = [store.account.digest, Format(self.rows.source).digest(self.rows)]
-        found["how rows become tokens"] = hashlib.sha256(encoder.fingerprint().encode()).hexdigest()
+        found["the data"] = store.account.digest
+        found["the rows' tokens"] = store.path.parent.name  # the cache's key
         return json.loads(json.dumps(found))
 
     def _weights(self) -> list[str]:
