@@ -20,6 +20,7 @@ from tunery.methods.classify.classify import expected
 from tunery.methods.supervised import sft
 from tunery.models.networks.classifier import ClassifierNetwork
 from tunery.run.job import Job, prepare_eval
+from tunery.run.targets import with_eval
 from tunery.settings.data import Source
 
 _SAMPLE_ROWS = 200
@@ -49,8 +50,7 @@ def with_rows(job: Job, rows: Distinct, own_columns: bool) -> Job:
         # The method's own objective may load a reference, a teacher or reward models.
         method = replace(method, objective=sft.METHOD.objective)
     job = replace(job, method=method)
-    stores = prepare_eval(job, {rows.name: rows}, job.stores["train"], scored=False)
-    return replace(job, stores={**job.stores, "eval": stores}, sets={**job.sets, "eval": stores})
+    return with_eval(job, prepare_eval(job, {rows.name: rows}, job.stores["train"], scored=False))
 
 
 def _encoder(job: Job, rows: Opened, own_columns: bool) -> Encoder:

@@ -10,6 +10,7 @@ from tunery.core.console import warn
 from tunery.core.errors import SettingError
 from tunery.data.chat.tokenizer import prepare_tokenizer
 from tunery.data.readers import Opened, open_source
+from tunery.methods.method import Stores
 from tunery.metrics import check_metrics
 from tunery.run.base import moved_base
 from tunery.run.job import Job, job_of, named, prepare_eval, reopen_job, warn_of_unused_changes
@@ -159,7 +160,11 @@ def _evaluating_on(job: Job, sources: Sequence[Opened], asked: Recipe, before: R
     stores = prepare_eval(job, named(sources), job.stores["train"])
     warn_of_unused(job, asked, list(zip(sources, stores.values(), strict=True)), None, before)
     warn_of_overlap(job, job.sets["train"], stores, new_run=False)
-    return replace(job, sets={**job.sets, "eval": stores})
+    return with_eval(job, stores)
+
+
+def with_eval(job: Job, stores: Stores) -> Job:
+    return replace(job, stores={**job.stores, "eval": stores}, sets={**job.sets, "eval": stores})
 
 
 def take_data(settings: dict[str, Any]) -> tuple[Any, int | None]:
