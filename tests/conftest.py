@@ -41,13 +41,15 @@ def gpu_code(monkeypatch):
 def tiny(tmp_path_factory):
     """`tiny("llama")` is the folder of a small random model with its tokenizer."""
     from tiny_models import save_tiny
+    from vision_models import VISION, save_vision
 
     folders = {}
 
     def folder(family="llama", **config):
         key = (family, repr(config))
         if key not in folders:
-            folders[key] = save_tiny(tmp_path_factory.mktemp(family), family, **config)
+            save = save_vision if family in VISION else save_tiny
+            folders[key] = save(tmp_path_factory.mktemp(family), family, **config)
         return folders[key]
 
     return folder

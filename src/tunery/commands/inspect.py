@@ -11,6 +11,7 @@ from rich.text import Text
 
 from tunery.core.console import output, printable
 from tunery.core.types import Labelled, Prompted, Tokenizer, Tokens
+from tunery.data.images.showing import readable
 from tunery.models.batch import distinct_tokens
 from tunery.run.job import Job
 
@@ -44,6 +45,7 @@ def describe(job: Job, show: int | None) -> dict[str, Any]:
         "dropped": [note for account in accounts for note in account.dropped],
         "cut": [note for account in accounts for note in account.cut],
         "notices": [notice for account in accounts for notice in account.notices],
+        "images": sum(account.images for account in accounts),
         "steps": job.steps,
         "lengths": {"min": int(lengths.min()), "median": int(np.median(lengths)), "max": int(lengths.max())},
         "sharing": {
@@ -58,11 +60,11 @@ def _spans(tokenizer: Tokenizer, part: Tokens) -> Iterator[tuple[str, bool]]:
     """Runs of text, and whether each is trained. Decoding from the start keeps spaces between them."""
     if part.context is not None:
         yield tokenizer.decode(part.context.tolist()) + "\n", False
-    decode = partial(tokenizer.decode, clean_up_tokenization_spaces=False)
-    whole, end, start = decode(part.ids.tolist()), 0, 0
+    decode = partial(readable, tokenizer, clean_up_tokenization_spaces=False)
+    whole, end, start = decode(part.ids), 0, 0
     for trained, run in groupby(part.weights != 0):
         end += len(list(run))
-        text = decode(part.ids[:end].tolist())
+        text = decode(part.ids[:end])
         # A character whose bytes lie in two runs is shown in the second, where it becomes whole.
         stop = len(text if whole.startswith(text) else text.rstrip("\ufffd"))
         if stop > start:

@@ -30,6 +30,8 @@ class Info:
 
     columns: Mapping[str, Any] | None = None
     """The example's row, where a reward or a metric may ask for it."""
+    images: Sequence[str] | None = None
+    """The keys of its images, in hexadecimal."""
 
     def as_json(self) -> dict[str, Any]:
         known = {name: value for name, value in vars(self).items() if value is not None and value != ()}

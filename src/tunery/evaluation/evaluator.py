@@ -15,6 +15,7 @@ from tunery.core.metric import Metric
 from tunery.core.types import Answered, Event, Example, Ids, Labelled
 from tunery.data.chat.template import Chat
 from tunery.data.encoders.calls import earlier_calls
+from tunery.data.images.showing import readable
 from tunery.devices.team import Team
 from tunery.evaluation.answering import answer, inputs_of
 from tunery.evaluation.best import resolve_name
@@ -168,7 +169,7 @@ class Evaluator:
             records = [
                 {"index": index, "turn": turn, **call.info.as_json(), "answer": answers[place]}
                 | {
-                    "prompt": job.tokenizer.decode(prompts[place]),
+                    "prompt": readable(job.tokenizer, prompts[place]),
                     "references": [call.read(Answered).reference],
                 }
                 for place, (index, turn, call) in enumerate(chunk)
@@ -251,7 +252,7 @@ class Evaluator:
         answers = answer(job, self.scores, learner.executor, prompts, most)
         for indices in inputs:
             if (first := indices[0]) in prompts:
-                rows, text = [records[index] for index in indices], job.tokenizer.decode(prompts[first])
+                rows, text = [records[index] for index in indices], readable(job.tokenizer, prompts[first])
                 references = [str(row["reference"]) for row in rows if row.get("reference") is not None]
                 for row in rows:
                     row.setdefault("prompt", text)

@@ -44,6 +44,7 @@ class Probe:
         chats: bool,
         system: str | None = None,
     ) -> None:
+        sequences = list(map(_as_text, sequences))
         self.sequences = [*sequences, *_of_added_tokens(sequences[0], tokenizer, settings)]
         self.settings, self.system = settings, system
         decoded = (tokenizer.decode(part.ids[-_LENGTH:], skip_special_tokens=True) for part in sequences)
@@ -101,6 +102,12 @@ class Probe:
                 "Take an earlier --checkpoint, or if fp16 is too narrow for it, --dtype bf16."
             )
         return Behaviour(self.logits(model), self.prompts(tokenizer, as_server, exported), eos_ids(model))
+
+
+def _as_text(part: Tokens) -> Tokens:
+    """Less the placeholders of its images."""
+    text = part.ids >= 0
+    return part if text.all() else Tokens(part.ids[text], part.weights[text])
 
 
 def _of_added_tokens(like: Tokens, tokenizer: Tokenizer, settings: Tokenizing) -> list[Tokens]:

@@ -20,7 +20,7 @@ from tunery.models.loading.pretrained import load_tokenizer
 from tunery.models.networks.network import LanguageNetwork
 from tunery.settings.model import Lora
 from tunery.storage.folder import is_run, read_json
-from tunery.storage.models import ADAPTER_CONFIG, BASE_PIN
+from tunery.storage.models import ADAPTER_CONFIG, BASE_PIN, write_tokenizer
 from tunery.storage.staging import staged
 
 if TYPE_CHECKING:
@@ -161,7 +161,7 @@ def keep_adapter(job: Resolved, base: ModelRef, target: Path) -> None:
     assert config
     pin = {"base_model_name_or_path": base.name, "revision": base.revision}
     with staged(target) as stage:
-        job.tokenizer.save_pretrained(stage)
+        write_tokenizer(job.tokenizer, stage)
         save_file(read_weights(job.base), stage / WEIGHTS, {"format": "pt"})
         (stage / ADAPTER_CONFIG).write_text(json.dumps(read_json(config) | pin, indent=2), encoding="utf-8")
         if base.digest:

@@ -12,12 +12,15 @@ from transformers import PreTrainedModel
 from tunery.core.console import notice, warn
 from tunery.core.errors import SettingError, TuneryError
 from tunery.core.types import Example, Prompted
+from tunery.data.images.album import StoredAlbum
+from tunery.data.images.processor import find_processor
 from tunery.data.readers import open_source
 from tunery.data.readers.base import Opened
 from tunery.data.store.feed import DataFeed, Subset
 from tunery.data.store.prepare import prepare
 from tunery.data.store.store import Store
 from tunery.methods.method import FeedPlan, Resolved, Stores
+from tunery.models.networks.network import LanguageNetwork
 from tunery.run.lineage import warn_of_other_framing
 from tunery.run.resolving import resolve, resolve_again
 from tunery.run.splitting import HeldOut, new_split, saved_split, warn_of_overlap
@@ -42,6 +45,14 @@ class Job(Resolved):
         weights = {name: source.weight or 1.0 for name, source in zip(sets, recipe.data, strict=True)}
         weighted = any(source.weight for source in recipe.data)
         return DataFeed(sets, weights if weighted else None, recipe.batch_size, recipe.seed, recipe.shuffle)
+
+    @cached_property
+    def album(self) -> StoredAlbum | None:
+        """The images of all its examples, if they have any."""
+        sets = [one for kind in (*self.stores.values(), *self.sets.values()) for one in kind.values()]
+        stores = list(dict.fromkeys(one for one in sets if isinstance(one, Store) and one.account.images))
+        processor = find_processor(self.tokenizer)
+        return StoredAlbum(processor, stores) if stores and processor else None
 
     @cached_property
     def feed(self) -> FeedPlan:
@@ -130,8 +141,17 @@ def prepare_eval(job: Resolved, sources: Mapping[str, Opened], train: Stores) ->
 
 def _store(job: Resolved, rows: Opened, evaluation: bool = False) -> Store:
     store = prepare(rows, job.method.encoder(job, rows, evaluation), bad_rows=job.recipe.bad_rows)
+    if store.account.images:
+        _refuse_unless_seen(job, store.name)
     notice("To evaluate on, " * evaluation + store.account.summary())
     return store
+
+
+def _refuse_unless_seen(job: Resolved, name: str) -> None:
+    if not issubclass(job.network, LanguageNetwork):
+        raise SettingError(f"{name} has images, which {job.recipe.method} cannot take. Try sft, dpo or grpo.")
+    if getattr(job.config, "vision_config", None) is None or job.config.is_encoder_decoder:
+        raise SettingError(f"{name} has images, and this model reads none. Choose a vision-language model.")
 
 
 def check_rewards(job: Resolved, train: Stores) -> None:
@@ -142,12 +162,16 @@ def check_rewards(job: Resolved, train: Stores) -> None:
 def warn_of_changed_data(job: Job) -> None:
     for source, store in zip(job.recipe.sources, job.stores["train"].values(), strict=True):
         try:
-            changed = Path(source.path).exists() and open_source(source).digest() != store.account.digest
+            rows = open_source(source) if Path(source.path).exists() else None
+            changed = rows and (
+                rows.digest() != store.account.digest or store.changed_images(list(map(str, rows.files)))
+            )
         except (TuneryError, OSError):
             changed = True
         if changed:
             warn(
-                f"{source.path} has changed since the run began. The run goes on with its own copy of the "
+                f"{source.path}{', or an image that it names,' * bool(store.account.images)} has changed since "
+                "the run began. The run goes on with its own copy of the "
                 "old data; to train on the new, start a new run with this one as --model."
             )
 

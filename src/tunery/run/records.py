@@ -24,7 +24,7 @@ from tunery.run.splitting import LISTED, write_split
 from tunery.run.stages import describe_backend
 from tunery.settings.loading import as_plain
 from tunery.storage.folder import FORMAT, STARTING, Run, as_json, read_json
-from tunery.storage.models import save_model
+from tunery.storage.models import save_model, write_tokenizer
 from tunery.storage.staging import link_or_copy, staged, write_text
 from tunery.tracking.base import Observer
 
@@ -64,7 +64,7 @@ def create(folder: Path, job: Job, executor: Executor) -> Run:
     totals |= {key: sum(len(account[key]) for account in trained) for key in ("cut", "dropped")}
     write_text(folder / "data.json", json.dumps(totals | accounts, indent=1))
     with staged(folder / "tokenizer") as stage:
-        job.tokenizer.save_pretrained(stage)
+        write_tokenizer(job.tokenizer, stage)
     _write_recipe(folder, job)
     write_split(folder, job.held_out)
     record = {

@@ -15,6 +15,7 @@ from tunery.core.imports import is_reference
 from tunery.core.types import Answered, Example
 from tunery.data.chat.codec import added_around
 from tunery.data.chat.tokenizer import has_own_template
+from tunery.data.images.showing import readable
 from tunery.data.readers import Opened
 from tunery.data.readers.columnar import Parquet
 from tunery.data.readers.delimited import Delimited
@@ -69,7 +70,7 @@ class Setting:
 
     def text(self, example: Example) -> str:
         first = example.parts[0]
-        return self.job.tokenizer.decode((first.ids if first.context is None else first.context).tolist())
+        return readable(self.job.tokenizer, first.ids if first.context is None else first.context)
 
     @cached_property
     def _question_end(self) -> str:
@@ -201,6 +202,7 @@ NEEDS: Mapping[Needs, tuple[Callable[[Setting], object], str]] = {
         lambda s: any(rows.running_text for rows in s.opened),
         "the data is not running text, so each row is a document",
     ),
+    Needs.IMAGES: (lambda s: any(store.account.images for _, store in s.sources), "no row has an image"),
     Needs.CHATS: (lambda s: any(map(s.is_chat, s.examples())), "no row goes through the chat template"),
     Needs.NO_SYSTEM: (_takes_system, "the chats have system prompts of their own"),
     Needs.VARIABLE: (lambda s: s.template_has(s.key.partition(".")[2]), "the template has no such variable"),

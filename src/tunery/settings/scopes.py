@@ -66,6 +66,7 @@ class Needs(Flag):
     WORKBOOK = auto()
     COLUMNS = auto()
     RUNNING_TEXT = auto()
+    IMAGES = auto()
 
     CHATS = auto()
     NO_SYSTEM = auto()

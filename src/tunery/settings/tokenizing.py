@@ -2,7 +2,7 @@
 
 from typing import Annotated, Any, Literal
 
-from pydantic import Field
+from pydantic import Field, PositiveInt
 
 from tunery.settings.base import Many, Section, Text
 from tunery.settings.scopes import Always, ByMethod, Framing, InChat, Needs, OfModel, OfTemplate, OfTokens
@@ -37,6 +37,10 @@ class Tokenizing(Section):
     """Let the tokenizer add its tokens, such as BOS, to text that no chat template renders."""
     append_eos: Annotated[OfTokens[bool], Needs.METHOD | Needs.PLAIN_TEXT | Needs.ENDING] = True
     """End each document or plain completion with the end token."""
+    image_size: Annotated[OfModel[PositiveInt | None], Needs.IMAGES] = None
+    """Images are scaled to at most this side, in pixels, or this square's area. Default: the processor's."""
+    image_urls: Annotated[OfTokens[bool], Needs.IMAGES] = False
+    """Fetch the images that rows give as web addresses."""
     documents: Annotated[
         OfTokens[Literal["file", "paragraph", "line"]], Needs.METHOD | Needs.RUNNING_TEXT
     ] = "file"

@@ -76,8 +76,13 @@ def write_model(model: PreTrainedModel, tokenizer: Tokenizer, stage: Path, weigh
             model.save_pretrained(stage, **options)
     if model.can_generate():
         model.generation_config.to_json_file(stage / "generation_config.json", keys_to_pop=["compile_config"])
+    write_tokenizer(tokenizer, stage, carried(model).files)
+
+
+def write_tokenizer(tokenizer: Tokenizer, stage: Path, otherwise: Mapping[str, bytes] | None = None) -> None:
+    """With the processor's files that it carries, or `otherwise` these."""
     tokenizer.save_pretrained(stage)
-    for name, content in (getattr(tokenizer, "processor_files", None) or carried(model).files).items():
+    for name, content in (getattr(tokenizer, "processor_files", None) or otherwise or {}).items():
         (stage / name).write_bytes(content)
 
 

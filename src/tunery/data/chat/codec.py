@@ -11,7 +11,9 @@ import tokenizers
 
 from tunery.core.errors import SettingError
 from tunery.core.types import Tokenizer
+from tunery.data.images.processor import Processor
 from tunery.data.rows import COUNTED
+from tunery.data.schema.images import OPENING
 from tunery.data.schema.messages import RowError
 from tunery.settings.tokenizing import Tokenizing
 
@@ -37,8 +39,8 @@ def target_language(tokenizer: Tokenizer) -> list[int]:
 class Codec:
     """Batches of text to ids. It can be used from threads."""
 
-    def __init__(self, tokenizer: Tokenizer) -> None:
-        self.tokenizer = tokenizer
+    def __init__(self, tokenizer: Tokenizer, processor: Processor | None = None) -> None:
+        self.tokenizer, self.processor = tokenizer, processor
         self.before, self.after = added_around(tokenizer)
         self._backend: tokenizers.Tokenizer | None = None
         if hasattr(tokenizer, "backend_tokenizer"):
@@ -48,7 +50,13 @@ class Codec:
             self._backend.no_truncation()
 
     def encode(self, texts: Sequence[str]) -> list[list[int]]:
-        """The ids of each text, with nothing added."""
+        """The ids of each text, with nothing added. With a `processor`, marks become their images' ids."""
+        if (processor := self.processor) is None or not any(OPENING in text for text in texts):
+            return self._encode(texts)
+        found = zip(texts, self._encode(list(map(processor.expand, texts))), strict=True)
+        return [processor.name_images(text, ids) if OPENING in text else ids for text, ids in found]
+
+    def _encode(self, texts: Sequence[str]) -> list[list[int]]:
         if self._backend is None:
             with _SIDE:
                 return [self.tokenizer.encode(text, add_special_tokens=False) for text in texts]
@@ -127,6 +135,7 @@ class Codec:
             return joined[len(prompt) :]
         # A token straddles the boundary, which cannot happen at inference. On its own the answer could gain
         # a leading space (SentencePiece), so it is encoded after a character that it does not merge with.
+        prompt, joined = ([token for token in ids if token >= 0] for ids in (prompt, joined))
         wanted = self.tokenizer.decode(joined)
         for anchor in ("", "\n", "0", "\x01", "."):
             head, whole = self.encode([anchor, anchor + answer])
@@ -143,4 +152,5 @@ class Codec:
             merges = list(getattr(tokenizer, "bpe_ranks", ()))
             definition = [type(tokenizer), tokenizer.init_kwargs, tokenizer.get_vocab(), pieces, merges]
         parts = [definition, tokenizer.special_tokens_map, self.before, self.after]
+        parts += [self.processor.files] if self.processor else []
         return hashlib.sha256(json.dumps(parts, default=repr).encode()).hexdigest()

@@ -6,6 +6,7 @@ from functools import partial
 
 import numpy as np
 
+from tunery.core.images import whole_images
 from tunery.core.types import Tokens
 from tunery.data.chat.template import Chat
 from tunery.data.chat.tokenizer import has_own_template
@@ -90,6 +91,7 @@ def cut(tokens: Tokens, limit: int) -> Tokens:
     context, types = tokens.context, tokens.types
     if context is not None and len(context) > limit:
         context = np.append(context[: limit - 1], context[-1])
+    limit = whole_images(tokens.ids, limit)
     return Tokens(
         tokens.ids[:limit], tokens.weights[:limit], context, None if types is None else types[:limit]
     )

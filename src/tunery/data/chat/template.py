@@ -14,8 +14,10 @@ from tunery.core.types import Tokenizer
 from tunery.data.chat.boundaries import Boundaries, probe_call, probe_tool
 from tunery.data.chat.codec import Codec
 from tunery.data.chat.failures import raise_unless_the_rows
+from tunery.data.chat.parts import in_parts, marks_in, needs_parts, with_marks
 from tunery.data.chat.strictness import stricter_forms
 from tunery.data.chat.tool_use import ADAPTED
+from tunery.data.images.processor import find_processor
 from tunery.data.schema.messages import Message, RowError, Tool
 from tunery.data.schema.notices import note
 
@@ -58,7 +60,7 @@ class Chat:
         self, tokenizer: Tokenizer, template_args: Args | None = None, date: str | None = None
     ) -> None:
         self.tokenizer = tokenizer
-        self.codec = Codec(tokenizer)
+        self.codec = Codec(tokenizer, find_processor(tokenizer))
         self._args = dict(template_args or {})
         if reserved := _RESERVED & self._args.keys():
             raise SettingError(f"template_args: {', '.join(sorted(reserved))} cannot be set here. Remove it.")
@@ -71,6 +73,9 @@ class Chat:
         if tokenizer.chat_template:
             for tools in (False, True):
                 self.templates[tools] = _on_day(tokenizer.get_chat_template(tools=[] if tools else None), day)
+        self._parts = bool(
+            self.codec.processor and self.templates and needs_parts(tokenizer, self.templates[False])
+        )
         self._boundaries_found: dict[tuple[bool, str], Boundaries] = {}
         self._omissions: dict[tuple[Any, ...], str] = {}
 
@@ -81,7 +86,23 @@ class Chat:
         generate: bool = True,
         template_args: Args | None = None,
     ) -> str:
-        """The template's text, ending in the generation prompt if `generate`."""
+        """The template's text, ending in the generation prompt if `generate`. Images keep their marks."""
+        if (processor := self.codec.processor) is None:
+            return self._render(messages, tools, generate, template_args)
+        text = self._render([in_parts(m, self._parts) for m in messages], tools, generate, template_args)
+        if not (marks := marks_in(messages)):
+            return text
+        # Unlike a tokenizer, a processor adds the BOS that its template leaves out.
+        bos = self.tokenizer.bos_token if self.tokenizer.bos_token_id in self.codec.before else ""
+        return bos + with_marks(text, processor.token, marks).removeprefix(bos)
+
+    def _render(
+        self,
+        messages: Sequence[Message],
+        tools: list[Tool] | None,
+        generate: bool,
+        template_args: Args | None,
+    ) -> str:
         if not self.templates:
             raise ModelError(
                 "The tokenizer has no chat template. Give a `template`, or an `eos_token` for ours."

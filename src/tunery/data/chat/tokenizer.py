@@ -10,6 +10,7 @@ from tunery.core.types import Tokenizer
 from tunery.data.chat.codec import added_around
 from tunery.data.chat.new_tokens import add_tokens, mark_special
 from tunery.data.chat.tool_use import adapt_to_tools
+from tunery.data.images.sizing import cap_images
 from tunery.settings.tokenizing import Tokenizing
 
 _OURS = "{#- tunery:fallback -#}"  # saved with models, so it is part of the run folder's format
@@ -53,6 +54,8 @@ def prepare_tokenizer(tokenizer: Tokenizer, settings: Tokenizing) -> Tokenizer:
     if has_own_template(tokenizer):
         adapt_to_tools(tokenizer, settings.template_args or {})
     mark_special(tokenizer, settings)
+    if settings.image_size:
+        cap_images(tokenizer, settings.image_size)
     return tokenizer
 
 

@@ -1,17 +1,26 @@
 """What encoders have in common."""
 
 import json
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from dataclasses import replace
+from functools import partial
 from itertools import chain
+from pathlib import Path
 from typing import Any, Generic
 
+import numpy as np
+from numpy.typing import NDArray
+
 from tunery.core.errors import DataError
-from tunery.core.types import T
+from tunery.core.images import images_in
+from tunery.core.types import Ids, T
 from tunery.data.chat.codec import Codec
 from tunery.data.chat.template import Chat
+from tunery.data.images.intake import Received, RowIntake
+from tunery.data.images.showing import with_tags
 from tunery.data.rows import COUNTED, Detected, Dropped, Kept, Malformed, Row
 from tunery.data.schema.columns import Roles
+from tunery.data.schema.images import taking
 from tunery.data.schema.messages import RowDropped, RowError
 from tunery.data.schema.notices import collecting
 from tunery.data.store.prepare import Chunk, Outcome, overlapped
@@ -29,6 +38,10 @@ class BaseEncoder:
         self.settings, self.source, self.limit, self._own = settings, source, settings.max_length, own
         self.codec = codec
 
+    def receive(self, files: Sequence[str], folder: Path) -> Received | None:
+        processor = self.codec.processor
+        return processor and Received(processor, self.settings.image_urls, files, folder)
+
     def fingerprint(self) -> str:
         values = [getattr(self.settings, key) for key in keys(Tokenizing, Scope.TOKENS)]
         values += [getattr(self.source, key) for key in keys(Source, Scope.MEANING) if key != "format"]
@@ -45,16 +58,16 @@ class RowEncoder(BaseEncoder, Generic[T]):
     def examples(self, read: list[tuple[Row, T]]) -> Iterator[Kept | Dropped]:
         raise NotImplementedError
 
-    def stream(self, chunks: Iterator[Chunk]) -> Iterator[Outcome]:
-        return chain.from_iterable(overlapped(self.encode, chunks))
+    def stream(self, chunks: Iterator[Chunk], images: Received | None = None) -> Iterator[Outcome]:
+        return chain.from_iterable(overlapped(partial(self.encode, images=images), chunks))
 
-    def encode(self, rows: Chunk) -> list[Outcome]:
+    def encode(self, rows: Chunk, images: Received | None = None) -> list[Outcome]:
         outcomes: list[Any] = []
         notices: dict[int, tuple[str, ...]] = {}
         with collecting() as notes:
             for row in rows:
                 try:
-                    found = self.read(row) if isinstance(row, Row) else row
+                    found = self._read(row, images) if isinstance(row, Row) else row
                 except RowDropped as reason:
                     found = Dropped(row.file, row.line, str(reason))
                 except RowError as error:
@@ -68,7 +81,13 @@ class RowEncoder(BaseEncoder, Generic[T]):
         for place, reasons in notices.items():
             if isinstance(outcomes[place], Kept):
                 outcomes[place] = replace(outcomes[place], notices=reasons)
-        return outcomes
+        return list(map(_with_images_named, outcomes)) if images and images.count else outcomes
+
+    def _read(self, row: Row, images: Received | None) -> T | Dropped:
+        if images is None:
+            return self.read(row)
+        with taking(RowIntake(images, row.file)):
+            return self.read(row)
 
     def too_long(self, row: Row, length: int) -> Dropped | None:
         """None if a row with a sequence of this length fits or may be cut."""
@@ -81,6 +100,22 @@ class RowEncoder(BaseEncoder, Generic[T]):
         raise DataError(
             f"{row.file}, line {row.line}: {reason}. Raise max_length, or set long_rows to truncate or drop."
         )
+
+
+def _with_images_named(outcome: Outcome) -> Outcome:
+    """Its info lists its images, and its columns no longer spell them out."""
+    if not isinstance(outcome, Kept):
+        return outcome
+    example = outcome.example
+    keys = [f"{key:015x}" for key, _ in images_in(example.parts[-1].ids)]
+    info = replace(example.info, images=keys or None, columns=with_tags(example.info.columns))
+    return replace(outcome, example=replace(example, info=info))
+
+
+def all_trained(codec: Codec, ids: Ids) -> NDArray[np.float32]:
+    """The weights of `train_on: all`. No model writes an image or its frame."""
+    trained = np.arange(len(ids)) > 0
+    return (trained & ~codec.processor.covered(ids) if codec.processor else trained).astype(np.float32)
 
 
 def without_template(shape: str, bare: bool, chat: Chat) -> Detected:

@@ -16,6 +16,7 @@ from tunery.data.rows import Dropped, Kept, Row
 from tunery.data.schema.chats import is_message, is_messages, read_messages
 from tunery.data.schema.columns import Cells, flags
 from tunery.data.schema.conversation import empty_prompt
+from tunery.data.schema.images import refuse_without_chat
 from tunery.data.schema.messages import ChatMessage, Message, RowDropped, RowError, as_text, fold, parsed
 from tunery.data.schema.notices import note
 from tunery.data.schema.shapes import ROLES
@@ -87,6 +88,7 @@ class PairEncoder(BasePromptEncoder):
                 raise RowError("the prompt ends with an answer. Remove that message.")
             asked = [self.asking(messages, answer, cells) for answer in answers]
         elif all(isinstance(cells.get(side), str) and not is_messages(cells.get(side)) for side in _SIDES):
+            refuse_without_chat(cells)
             if cells.columns(["prompt"]):
                 empty_prompt(cells)
             # The prompt ends before a blank, where tokens end too.

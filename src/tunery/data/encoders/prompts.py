@@ -6,19 +6,18 @@ from contextlib import suppress
 from dataclasses import replace
 from typing import Any, ClassVar
 
-import numpy as np
-
 from tunery.core.errors import DataError
 from tunery.core.types import Example, Prompted, Tokenizer
 from tunery.data.chat.codec import target_language
 from tunery.data.chat.markup import MarkupChat
 from tunery.data.chat.sequences import Prompt, Sequences, cut, flat_text, longest_side
-from tunery.data.encoders.base import RowEncoder, encodable, json_safe, without_template
+from tunery.data.encoders.base import RowEncoder, all_trained, encodable, json_safe, without_template
 from tunery.data.rows import Detected, Dropped, Kept, Row
 from tunery.data.schema.chats import is_message, is_messages, read_messages
 from tunery.data.schema.columns import Cells, Columns, Roles, assignment, flags, listing, names_in
 from tunery.data.schema.conversation import conversation, note_unused, read_history, read_prompt
 from tunery.data.schema.formatting import Format, left_out
+from tunery.data.schema.images import OPENING, refuse_without_chat
 from tunery.data.schema.keys import is_empty, refuse_media
 from tunery.data.schema.layouts import usual_columns
 from tunery.data.schema.messages import ChatMessage, Message, RowError, as_text, for_template, parsed
@@ -29,7 +28,16 @@ from tunery.settings.tokenizing import Tokenizing
 
 PROMPT_ROLES = {
     role: ROLES[role]
-    for role in ("messages", "prompt", "input", "history", "system", "tools", "chat_template_kwargs")
+    for role in (
+        "messages",
+        "prompt",
+        "input",
+        "history",
+        "system",
+        "tools",
+        "chat_template_kwargs",
+        "images",
+    )
 }
 
 
@@ -106,8 +114,8 @@ class BasePromptEncoder(RowEncoder[Kept]):
         if (fields := self._fields(row)) is None:
             return left_out(row)
         encodable(json.dumps(fields, ensure_ascii=False, default=str, skipkeys=True))
-        refuse_media(fields)
         cells = self._cells(fields)
+        refuse_media(fields, but=cells.columns(["images"]))
         if not self.sampled:
             note_unused(fields, cells.columns(self.roles), self._announced)
         return self.example(row, fields, cells)
@@ -143,6 +151,7 @@ class BasePromptEncoder(RowEncoder[Kept]):
         named = "prompt" in self._columns.spelled or cells.name("prompt").strip().casefold() == "prompt"
         bare = named and cells.get("prompt") is not None and not is_messages(cells.get("prompt"))
         alone = len(chat.messages) == 1 + bool(answer)
+        bare = bare and OPENING not in chat.messages[0]["content"]
         if bare and alone and not chat.tools and not self.sequences.own_template:
             return self.continuing(messages[0].text, answer)
         if self.sequences.start is None:
@@ -172,7 +181,9 @@ class PromptEncoder(BasePromptEncoder):
 
     def example(self, row: Row, fields: dict[str, Any], cells: Cells) -> Kept | Dropped:
         prompt, given, answer = self._read(cells)
-        if not flat_text(prompt).strip() or (isinstance(given, str) and not given.strip()):
+        if not flat_text(prompt).strip() or (
+            isinstance(given, str) and not given.strip() and not cells.get("images")
+        ):
             return row.dropped("the prompt is empty")
         if answer and fields.get("label") is False:
             note("'label' marks the row's answer as bad, so it is not used as a reference.")
@@ -184,7 +195,7 @@ class PromptEncoder(BasePromptEncoder):
             return row.dropped(f"the prompt fills max_length ({self.limit}), so no answer fits")
         tokens = cut(whole, self.limit)
         if self.settings.train_on == "all":
-            tokens = replace(tokens, weights=(np.arange(len(tokens.ids)) > 0).astype(np.float32))
+            tokens = replace(tokens, weights=all_trained(self.codec, tokens.ids))
         info = Prompted(
             prompt_length=asked,
             line=row.line,
@@ -199,6 +210,7 @@ class PromptEncoder(BasePromptEncoder):
         """The prompt, the same as a reward function gets it, and the row's answer."""
         messages, answer = self.messages(cells), _answer(cells)
         if not messages:
+            refuse_without_chat(cells)
             text = as_text(cells.need("text", cells.name("prompt")), cells.name("text"))
             prompt, reference = self.continuing(text, answer)
             return prompt, text, reference

@@ -8,12 +8,12 @@ from itertools import chain
 
 import numpy as np
 
-from tunery.core.types import Answered, Example, Info, Tokenizer, Tokens
+from tunery.core.types import Answered, Example, Ids, Info, Tokenizer, Tokens
 from tunery.data.chat.cuts import Incremental
 from tunery.data.chat.markup import MarkupChat
 from tunery.data.chat.tokenizer import has_own_template
 from tunery.data.chat.turns import turns
-from tunery.data.encoders.base import RowEncoder, encodable, json_safe, without_template
+from tunery.data.encoders.base import RowEncoder, all_trained, encodable, json_safe, without_template
 from tunery.data.encoders.calls import calling_chat
 from tunery.data.rows import COUNTED, Detected, Dropped, Kept, Row
 from tunery.data.schema.formatting import left_out
@@ -212,6 +212,15 @@ class SupervisedEncoder(RowEncoder[list[_Plan]]):
             text = [*text, codec.end()]
         return prompt, text
 
+    def _cut(self, ids: Ids) -> Ids:
+        """An image that does not fit goes whole, with its frame."""
+        stop = self.limit
+        if self.codec.processor and len(ids) > stop:
+            covered = self.codec.processor.covered(ids)
+            while stop and covered[stop - 1] and covered[stop]:
+                stop -= 1
+        return ids[:stop]
+
     def _fit(self, row: Row, parts: list[_Part]) -> Kept | Dropped:
         limit, longest = self.limit, max(len(part.ids) for part in parts)
         if dropped := self.too_long(row, longest):
@@ -219,10 +228,10 @@ class SupervisedEncoder(RowEncoder[list[_Plan]]):
         kept: list[Tokens] = []
         info = Info()
         for part in parts:
-            ids = np.array(part.ids[:limit], np.int32)
-            weights = np.array(
-                [1] * len(ids) if self.settings.train_on == "all" else part.weights[:limit], np.float32
-            )
+            ids = self._cut(np.array(part.ids, np.int32))
+            weights = np.array(part.weights[: len(ids)], np.float32)
+            if self.settings.train_on == "all":
+                weights = all_trained(self.codec, ids)
             weights[:1] = 0
             if weights.any():
                 kept.append(Tokens(ids, weights))

@@ -53,7 +53,7 @@ class TextEncoder(BaseEncoder):
         blocks = f"{'joined ' * self._join}in blocks of up to {self.limit:,} tokens"
         return Detected(f"{self._documents.detect(rows)}, {blocks}")
 
-    def stream(self, chunks: Iterator[Chunk]) -> Iterator[Outcome]:
+    def stream(self, chunks: Iterator[Chunk], images: object = None) -> Iterator[Outcome]:
         around, nothing = (self._before, self._after), ((), ())
         tokenize = PieceTokenizer(self.codec, *(nothing if self._wrap else around))
         blocks = (_JoinedBlocks if self._join else _Blocks)(self.limit, around if self._wrap else None)

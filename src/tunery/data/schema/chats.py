@@ -26,7 +26,6 @@ from tunery.data.schema.messages import (
 from tunery.data.schema.notices import note
 
 _CONTENT = ("content", "value", "text", "parts", "refusal")
-_MEDIA_PARTS = ("image", "image_url", "input_image", "input_audio")
 _Weighted = list[tuple[Part, float | None]]
 
 
@@ -186,8 +185,8 @@ def _parts(content: object, field: str) -> _Weighted:
             if kind is None:
                 continue
             raise RowError(
-                f"'{part.field}' is of type {reprlib.repr(kind)}, and only text, reasoning and tool calls "
-                "can be trained on, not images, audio or files. Remove that part."
+                f"'{part.field}' is of type {reprlib.repr(kind)}, and only text, images, reasoning and "
+                "tool calls can be trained on, not audio, video or files. Remove that part."
             )
         part.take("type")
         parts.append((read(part), weight))
@@ -208,7 +207,7 @@ def _are_parts(value: object, untyped: bool = True) -> bool:
 
     def is_part(part: Keys) -> bool:
         if "type" in part:
-            media = part.left["type"] in _MEDIA_PARTS or isinstance(part.left.get("source"), Mapping)
+            media = part.left["type"] == "input_audio" or isinstance(part.left.get("source"), Mapping)
             return media or _reader(part) is not None
         if len(said := part.unused()) != 1:
             return False

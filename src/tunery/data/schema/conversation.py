@@ -6,6 +6,7 @@ from typing import Any
 
 from tunery.data.schema.chats import is_messages, read_messages, read_system, read_tools
 from tunery.data.schema.columns import Cells
+from tunery.data.schema.images import OPENING, with_images
 from tunery.data.schema.keys import is_about_loss, is_empty
 from tunery.data.schema.messages import ChatMessage, Message, Tool, as_json, as_text, for_template, wrong_type
 from tunery.data.schema.notices import note
@@ -23,13 +24,15 @@ class Conversation:
 def conversation(
     chat: list[ChatMessage], cells: Cells, system: str | None, plain: bool = False
 ) -> Conversation:
-    """`chat` with the row's system prompt (or else `system`), tools and template arguments."""
+    """`chat` with the row's system prompt (or else `system`), images, tools and template arguments."""
     given = read_system(cells.get("system"), cells.name("system"))
     own = [message.text for message in chat if message.role == "system"]
     if own and given and given not in own:
         note(f"'{cells.name('system')}' is not used, as the chat has a system message of its own.")
     if not own and (system := given or system):
         chat = [ChatMessage("system", system), *chat]
+    chat = with_images(chat, cells)
+    plain = plain and not any(OPENING in message.text for message in chat)
     if any(message.role == "user" and not message.text.strip() for message in chat):
         empty_prompt(cells)
     if any(message.role == "assistant" and "{{author}}" in message.text for message in chat):
@@ -55,7 +58,7 @@ def read_prompt(cells: Cells) -> list[ChatMessage]:
     """The `prompt` column, a text or messages, followed by `input`."""
     value, name, extra = cells.get("prompt"), cells.name("prompt"), cells.optional_text("input")
     if not is_messages(value):
-        if not as_text(value, name).strip():
+        if not as_text(value, name).strip() and cells.get("images") is None:
             empty_prompt(cells)
         return [question(as_text(value, name), extra)]
     *earlier, last = read_messages(value, name)

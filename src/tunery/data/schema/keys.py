@@ -2,7 +2,7 @@
 
 import re
 import reprlib
-from collections.abc import Mapping
+from collections.abc import Collection, Mapping
 from functools import lru_cache
 from typing import Any
 
@@ -71,13 +71,19 @@ def _is_media(name: object) -> bool:
     return bool(_MEDIA.fullmatch(snake(name)))
 
 
-def refuse_media(fields: Mapping[str, Any], prefix: str = "") -> None:
+def refuse_media(fields: Mapping[str, Any], prefix: str = "", but: Collection[str] = ()) -> None:
     """Without its picture, a row would teach the model to make up what it shows."""
     for name, value in fields.items():
-        if _is_media(name) and not is_empty(parsed(value)) and not isinstance(value, int | float):
+        if (
+            name not in but
+            and _is_media(name)
+            and not is_empty(parsed(value))
+            and not isinstance(value, int | float)
+        ):
             raise RowError(
-                f"'{prefix}{name}' holds images, audio or video, and only text can be trained on. "
-                "If the text stands without them, remove it (a `format` function can)."
+                f"'{prefix}{name}' holds images, audio or video that cannot be trained on. Images belong in a "
+                "question's parts or in one column of the row. If the text stands without them, remove it "
+                "(a `format` function can)."
             )
 
 

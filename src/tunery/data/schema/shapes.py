@@ -8,6 +8,7 @@ from typing import Any
 
 from tunery.core.errors import DataError
 from tunery.data.rows import Row
+from tunery.data.schema import images
 from tunery.data.schema.chats import is_messages, read_messages
 from tunery.data.schema.columns import Cells, Columns, assignment, flags, listing, names_in
 from tunery.data.schema.conversation import (
@@ -52,13 +53,14 @@ ROLES = {
     "system": ("system", "system_prompt", "system_instruction", "systeminstruction"),
     "tools": ("tools", "functions"),
     "chat_template_kwargs": ("chat_template_kwargs",),
+    "images": images.COLUMNS,
     "desirable": ("desirable", "kto_tag", "thumbs_up", "thumbs", "label"),
     "text": ("text", "content", "document"),
     "labels": ("labels",),
     "mask": ("completion_mask", "assistant_masks", "loss_mask", "mask"),
     "attention_mask": ("attention_mask",),
 }
-_CHAT = ("system", "tools", "chat_template_kwargs", "desirable")
+_CHAT = ("system", "tools", "chat_template_kwargs", "images", "desirable")
 # Each shape's required and optional roles. The first that fits wins.
 _SHAPES = {
     "input_ids": (("input_ids",), ("labels", "mask", "attention_mask")),
@@ -138,11 +140,13 @@ class Shapes:
         required, optional = _SHAPES[shape.kind]
         if len(row) > len(required):
             note_unused(row, cells.columns(required + optional), self._announced)
+        if shape.kind in ("text", "input_ids"):
+            images.refuse_without_chat(cells)
         if shape.kind == "text":
             return [as_text(values[0], cells.name("text"))]
         if shape.kind == "input_ids":
             return [_pretokenized(cells)]
-        refuse_media(row)
+        refuse_media(row, but=cells.columns(["images"]))
         self._drop_if_bad(cells)
         if shape.kind == "messages":
             return [conversation(read_messages(values[0], cells.name("messages")), cells, self._system)]

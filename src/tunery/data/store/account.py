@@ -51,6 +51,8 @@ class Account:
     examples: int = 0
     tokens: int = 0
     trained_tokens: int = 0
+    images: int = 0
+    """How many different ones."""
     cut: list[Note] = field(default_factory=list)
     dropped: list[Note] = field(default_factory=list)
     notices: list[Notice] = field(default_factory=list)
@@ -62,7 +64,8 @@ class Account:
     def summary(self) -> str:
         text = (
             f"{self.name}: {self.shape}. Kept {self.kept:,} of {_count(self.rows, 'row')}: "
-            f"{_count(self.examples, 'example')}, {_count(self.tokens, 'token')}"
+            f"{_count(self.examples, 'example')}, {_count(self.images, 'image') + ', ' if self.images else ''}"
+            f"{_count(self.tokens, 'token')}"
         )
         text += f", {self.trained_tokens:,} of them trained." if self.trained_tokens else "."
         if self.cut:

@@ -16,10 +16,12 @@ from rich.progress import BarColumn, Progress, TextColumn, TimeElapsedColumn
 from tunery.core.console import console, printable
 from tunery.core.errors import DataError
 from tunery.core.types import Example, T, U
+from tunery.data.images.intake import Glance, Received
 from tunery.data.readers.base import Opened, characters
 from tunery.data.rows import COUNTED, Detected, Dropped, Kept, Malformed, Row
 from tunery.data.schema.columns import Roles, listing
 from tunery.data.schema.formatting import Format
+from tunery.data.schema.images import taking
 from tunery.data.schema.unused import unused_columns
 from tunery.data.store.account import Note, commonest
 from tunery.data.store.cache import cached
@@ -44,21 +46,27 @@ class Encoder(Protocol):
     def fingerprint(self) -> str:
         """Everything but the rows and `format` that decides the examples, for the cache's key."""
 
+    def receive(self, files: Sequence[str], folder: Path) -> Received | None:
+        """Where the images of these files' rows go, if it takes any. It may keep a file in `folder`."""
+
     def detect(self, rows: Sequence[Row]) -> Detected:
         """Settle the shape from the first rows. Called once, before any is encoded."""
 
-    def stream(self, chunks: Iterator[Chunk]) -> Iterator[Outcome]:
+    def stream(self, chunks: Iterator[Chunk], images: Received | None = None) -> Iterator[Outcome]:
         """The examples, and the rows that are not in them, `Malformed` ones included. The rest are kept."""
 
 
 def prepare(opened: Opened, encoder: Encoder, *, bad_rows: BadRows) -> Store:
     """The source's examples. The encoder runs only if the cache has no such store."""
     digest, files = opened.digest(), [str(file) for file in opened.files]
+    written = False
 
     def write(path: Path) -> None:
-        with Writer(path) as writer, _progress(opened.name) as progress, _light_collections():
-            reading = _Reading(opened, encoder, partial(progress.advance, progress.task_ids[0]))
-            for outcome in encoder.stream(reading.chunks()):
+        nonlocal written
+        written, images = True, encoder.receive(files, path.parent)
+        with Writer(path, images) as writer, _progress(opened.name) as progress, _light_collections():
+            reading = _Reading(opened, encoder, images, partial(progress.advance, progress.task_ids[0]))
+            for outcome in encoder.stream(reading.chunks(), images):
                 if isinstance(outcome, Malformed) and bad_rows == "fail":
                     remedy = reading.remedy(outcome)
                     raise DataError(f"{outcome.file}:{outcome.line}: {outcome.reason}\n{remedy}")
@@ -68,7 +76,12 @@ def prepare(opened: Opened, encoder: Encoder, *, bad_rows: BadRows) -> Store:
         _refuse_empty(Store(path))
 
     key = [digest, Format(opened.source).digest(opened), encoder.fingerprint(), bad_rows]
-    return cached(key, opened.name, files, write)
+    store = cached(key, opened.name, files, write)
+    # Only a store knows which image files its rows name. If they have changed, what they now hold joins the key.
+    while not written and (changed := store.changed_images(files)):
+        key.append(changed)
+        store = cached(key, opened.name, files, write)
+    return store
 
 
 def overlapped(work: Callable[[T], U], items: Iterator[T]) -> Iterator[U]:
@@ -96,6 +109,7 @@ class _Reading:
 
     opened: Opened
     encoder: Encoder
+    images: Received | None
     advance: Callable[[int], None]
     detected: Detected | None = None
     rows: int = 0
@@ -106,7 +120,8 @@ class _Reading:
         unused = unused_columns(self.opened.source, self.encoder.only_roles)
         for chunk in _chunks(self.opened.rows(unused)):
             if not self.detected and (rows := [row for row in chunk if isinstance(row, Row)]):
-                self.detected = self.encoder.detect(rows)
+                with taking(self.images and Glance(self.images)):
+                    self.detected = self.encoder.detect(rows)
             if chunk[0].file != chunk[-1].file or chunk[0].file not in self.openings:
                 for row in chunk:
                     if isinstance(row, Row) and row.file not in self.openings:

@@ -14,19 +14,25 @@ import pyarrow as pa
 from numpy.typing import NDArray
 
 from tunery.core.errors import StorageError
+from tunery.core.images import images_in
 from tunery.core.types import Example, Tokens, read_info
+from tunery.data.images.intake import Received
+from tunery.data.images.sources import keys_now
 from tunery.data.rows import Detected
 from tunery.data.store.account import Account, Note, Notices
 
 FORMAT = "1"
 _FIELDS = {"ids": "int32", "weights": "float32", "context": "int32", "types": "int32", "labels": "int32"}
 _PART = pa.struct([(name, pa.list_(pa.type_for_alias(kind))) for name, kind in _FIELDS.items()])
+_IMAGE = pa.struct([("key", pa.int64()), ("file", pa.large_binary())])
 _SCHEMA = pa.schema(
-    [("tokens", pa.int64()), ("parts", pa.list_(_PART)), ("info", pa.string())], metadata={"tunery": FORMAT}
+    [("tokens", pa.int64()), ("parts", pa.list_(_PART)), ("info", pa.string()), ("images", pa.list_(_IMAGE))],
+    metadata={"tunery": FORMAT},
 )
 # A record batch ends at whichever comes first. These bound the writer's memory.
 _BATCH_TOKENS = 2**18
 _BATCH_ENTRIES = 2**13
+_BATCH_IMAGE_BYTES = 2**24
 
 
 class Store(Sequence[Example]):
@@ -72,6 +78,27 @@ class Store(Sequence[Example]):
         """The tokens in each example."""
         return np.concatenate([batch["tokens"].to_numpy() for batch in self._batches()])
 
+    def has_image(self, key: int) -> bool:
+        return key in self._image_places
+
+    def image(self, key: int) -> bytes:
+        batch, place = self._image_places[key]
+        return self._file.get_batch(batch)["images"].values.field("file")[place].as_py()
+
+    @cached_property
+    def _image_places(self) -> dict[int, tuple[int, int]]:
+        return {
+            key: (number, place)
+            for number, batch in enumerate(self._batches() if self.account.images else ())
+            for place, key in enumerate(batch["images"].values.field("key").to_pylist())
+        }
+
+    def changed_images(self, files: Sequence[str]) -> str | None:
+        """What the image files that the rows of `files` name now hold, unless it is what they held."""
+        listed = self._index.get("image_files", ())
+        now = keys_now(((number, name) for number, name, _ in listed), files)
+        return None if now == [key for *_, key in listed] else str(now)
+
     @cached_property
     def account(self) -> Account:
         account = Account(**self._index["account"])
@@ -97,7 +124,7 @@ class Store(Sequence[Example]):
                 for note in chain.from_iterable(notes.values()):
                     note["file"] = renamed.get(note["file"], note["file"])
                 _write(file, self._file.get_batch(number), notes or None)
-            _write(file, _encode([], []), index)
+            _write(file, _encode([], [], []), index)
 
     def _batches(self) -> Iterator[pa.RecordBatch]:
         return map(self._file.get_batch, range(self._file.num_record_batches))
@@ -109,7 +136,11 @@ class Store(Sequence[Example]):
 class Writer:
     """Streams examples, and notes on rows, to a file. The file is a store once `finish` has run."""
 
-    def __init__(self, path: Path) -> None:
+    def __init__(self, path: Path, images: Received | None = None) -> None:
+        """Each of `images` is stored with the first example that shows it."""
+        self._received, self._stored = images, set[int]()
+        self._images: list[list[tuple[int, bytes]]] = []
+        self._waiting_bytes = 0
         self._sink = pa.OSFile(str(path), "wb")
         self._file = pa.ipc.new_file(self._sink, _SCHEMA)
         self._examples: list[Example] = []
@@ -132,8 +163,18 @@ class Writer:
         self._lengths.append(example.tokens)
         self._waiting_tokens += self._lengths[-1]
         self._waiting_entries += len(example.parts)
-        if self._waiting_tokens >= _BATCH_TOKENS or self._waiting_entries >= _BATCH_ENTRIES:
+        self._images.append(list(self._new_images(example, self._received)) if self._received else [])
+        full = self._waiting_tokens >= _BATCH_TOKENS or self._waiting_entries >= _BATCH_ENTRIES
+        if full or self._waiting_bytes >= _BATCH_IMAGE_BYTES:
             self._flush()
+
+    def _new_images(self, example: Example, received: Received) -> Iterator[tuple[int, bytes]]:
+        for part in example.parts if received.count else ():
+            for key, _ in images_in(part.ids):
+                if key not in self._stored:
+                    self._stored.add(key)
+                    self._waiting_bytes += len(file := received.image(key))
+                    yield key, file
 
     def note(self, kind: Literal["cut", "dropped"], note: Note) -> None:
         self._notes[kind].append(note)
@@ -152,15 +193,17 @@ class Writer:
             "examples": sum(self._sizes),
             "tokens": self._tokens,
             "trained_tokens": self._trained_tokens,
+            "images": len(self._stored),
             "notices": list(self.notices.values()),
         }
         # Arrow fixes a file's own metadata before its first batch, so the totals go on an empty last one.
-        index = {"sizes": self._sizes, "noted": self._noted}
-        _write(self._file, _encode([], []), {**index, "account": account, "files": list(files)})
+        named = [[*path, key] for path, key in self._received.paths.items()] if self._received else []
+        index = {"sizes": self._sizes, "noted": self._noted, "image_files": named}
+        _write(self._file, _encode([], [], []), {**index, "account": account, "files": list(files)})
         self._file.close()
 
     def _flush(self) -> None:
-        batch = _encode(self._examples, self._lengths)
+        batch = _encode(self._examples, self._lengths, self._images)
         self._tokens += self._waiting_tokens
         self._trained_tokens += int(np.count_nonzero(batch["parts"].values.field("weights").values))
         self._dropped += len(self._notes["dropped"])
@@ -170,21 +213,23 @@ class Writer:
         self._sizes.append(len(batch))
         _write(self._file, batch, self._notes if noted else None)
         self._examples, self._lengths, self._notes = [], [], {"cut": [], "dropped": []}
-        self._waiting_tokens = self._waiting_entries = 0
+        self._images, self._waiting_tokens, self._waiting_entries, self._waiting_bytes = [], 0, 0, 0
 
 
 def _write(file: pa.ipc.RecordBatchFileWriter, batch: pa.RecordBatch, metadata: Any) -> None:
     file.write_batch(batch, custom_metadata=metadata and {"tunery": json.dumps(metadata)})
 
 
-def _encode(examples: Sequence[Example], lengths: Sequence[int]) -> pa.RecordBatch:
+def _encode(
+    examples: Sequence[Example], lengths: Sequence[int], images: list[list[tuple[int, bytes]]]
+) -> pa.RecordBatch:
     parts = [part for example in examples for part in example.parts]
     fields = [pa.array([getattr(part, field.name) for part in parts], field.type) for field in _PART]
     offsets = np.cumsum([0, *(len(example.parts) for example in examples)], dtype=np.int32)
     # JSON is written as ASCII, which carries even half of a surrogate pair.
     infos = [json.dumps(example.info.as_json()) for example in examples]
     listed = pa.ListArray.from_arrays(offsets, pa.StructArray.from_arrays(fields, fields=list(_PART)))
-    return pa.record_batch([lengths, listed, infos], _SCHEMA)
+    return pa.record_batch([lengths, listed, infos, images], _SCHEMA)
 
 
 def _decode(batch: pa.RecordBatch) -> list[Example]:

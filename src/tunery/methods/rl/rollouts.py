@@ -8,6 +8,7 @@ from numpy.typing import ArrayLike
 
 from tunery.core.console import warn
 from tunery.core.types import Completion, Example, Ids, Numbers, Prompted, Tokens
+from tunery.data.images.showing import readable
 from tunery.data.store.feed import DataFeed
 from tunery.loop.executor import Executor
 from tunery.methods.method import Resolved
@@ -63,7 +64,7 @@ class RolloutFeed:
         if number % -(-self._rollouts // _TIMES_SHOWN) == 0:
             self.samples += [
                 {
-                    "prompt": self._job.tokenizer.decode(prompts[place].prompt),
+                    "prompt": readable(self._job.tokenizer, cast(Ids, prompts[place].prompt)),
                     "answer": completions[place].read(Completion).answer,
                 }
                 for place in range(0, len(prompts), group)[:_SAMPLES_SHOWN]

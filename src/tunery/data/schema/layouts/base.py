@@ -4,6 +4,7 @@ from collections.abc import Callable, Collection, Mapping
 from dataclasses import dataclass, field
 from typing import Any
 
+from tunery.data.schema.images import take_image
 from tunery.data.schema.keys import Keys, is_empty
 from tunery.data.schema.messages import Role, RowError, ToolCall, as_json, parsed
 from tunery.data.schema.notices import note
@@ -51,6 +52,27 @@ class Layout:
 
 def read_text(part: Keys) -> str:
     return part.need("text", "value", "content")
+
+
+def read_image(part: Keys) -> str:
+    """Layouts differ in what they call the image, and in how deep they nest it."""
+    for holder in ("image_url", "image", "inline_data", "file_data", "source"):
+        if isinstance(part.left.get(holder), Mapping):
+            part.lift(holder)
+    kind = str(part.take("mime_type", "media_type") or "image")
+    if not kind.startswith("image"):
+        raise RowError(
+            f"'{part.field}' is of type {kind!r:.60}, and of files only images can be trained on. Remove it."
+        )
+    for key in ("type", "source.type", "source_type", "format", "detail"):
+        part.take(key)
+    if not part.left.keys().isdisjoint(("file_id", "s3_location")):
+        raise RowError(f"'{part.field}' names an image that its provider keeps. Give a path or a data URI.")
+    image = part.take("bytes", "data", "base64")
+    if image and isinstance(image, str) and not image.startswith("data:"):
+        image = f"data:;base64,{image}"
+    named = part.take("image", "image_url", "url", "path", "file_uri", "value")
+    return take_image(image or (None if is_empty(named) else named), part.field)
 
 
 def read_reasoning(part: Keys) -> Reasoning:

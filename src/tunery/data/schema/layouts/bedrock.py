@@ -10,6 +10,7 @@ from tunery.data.schema.layouts.base import (
     Result,
     hidden_reasoning,
     read_call,
+    read_image,
     read_reasoning,
     renamed,
     without,
@@ -72,6 +73,7 @@ def _row(row: Fields, names: Mapping[str, str]) -> Fields | None:
 
 LAYOUT = Layout(
     untyped_parts={
+        "image": read_image,
         "tool_use": _call,
         "tool_result": _result,
         "reasoning_content": _reasoning,

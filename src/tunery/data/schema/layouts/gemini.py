@@ -11,6 +11,7 @@ from tunery.data.schema.layouts.base import (
     Reasoning,
     Result,
     read_call,
+    read_image,
     renamed,
     without,
 )
@@ -32,7 +33,7 @@ def _call(part: Keys) -> ToolCall:
 def _result(part: Keys) -> Result:
     part.lift("function_response")
     if part.take("parts"):
-        raise RowError(f"'{part.field}' returns files, and only text can be trained on. Remove them.")
+        raise RowError(f"'{part.field}' returns files, which cannot be trained on. Remove them.")
     return Result(part.take("response"), part.text("id"), part.text("name"))
 
 
@@ -77,7 +78,8 @@ def _row(row: Fields, names: Mapping[str, str]) -> Fields | None:
 
 LAYOUT = Layout(
     speakers={"model": "assistant"},
-    untyped_parts={"function_call": _call, "function_response": _result, "text": _text},
+    untyped_parts={"function_call": _call, "function_response": _result, "text": _text}
+    | dict.fromkeys(("inline_data", "file_data"), read_image),
     item=_item,
     tool=_tool,
     columns=("contents",),

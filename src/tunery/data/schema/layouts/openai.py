@@ -9,6 +9,7 @@ from tunery.data.schema.layouts.base import (
     Reasoning,
     Result,
     read_call,
+    read_image,
     read_reasoning,
     read_text,
     renamed,
@@ -84,6 +85,7 @@ LAYOUT = Layout(
     },
     parts={
         **dict.fromkeys(("text", "input_text", "output_text"), read_text),
+        **dict.fromkeys(("image", "image_url", "input_image"), read_image),
         "refusal": lambda part: part.need("refusal"),
         "reasoning": _reasoning,
         "function_call": read_call,

@@ -1,0 +1,124 @@
+"""Images in rows. Each becomes a mark in its message's text, so that a chat stays text until it is tokenized.
+
+Whoever reads a row calls `take_image`. The encoder provides the `Intake`, which knows the row's file.
+"""
+
+import re
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import contextmanager
+from contextvars import ContextVar
+from dataclasses import replace
+from typing import Protocol
+
+from tunery.data.schema.columns import Cells
+from tunery.data.schema.messages import ChatMessage, RowError, parsed
+
+TAG = "<image>"
+"""Where data sets put the next image of their column."""
+COLUMNS = ("images", "image", "image_paths", "image_path", "image_files", "image_file", "imgs", "img")
+OPENING = "\ufdd0"  # Unicode keeps this character and the next out of all texts
+MARK = re.compile(rf"{OPENING}([0-9a-f]{{15}}):(\d+)x(\d+)\ufdd1")
+"""An image's key, width and height."""
+UNSEEN = (
+    "and this model or method reads no images. Choose a vision-language model, or if the text stands "
+    "without them, remove them (a `format` function can)."
+)
+_SLOT = f"{OPENING}next\ufdd1"
+
+
+class Intake(Protocol):
+    def take(self, image: object, field: str) -> str:
+        """The mark of a path, an address, bytes or a PIL image."""
+
+    def check(self, text: str) -> None:
+        """Refuse a text that would pass for an image."""
+
+
+_INTAKE: ContextVar[Intake | None] = ContextVar("intake", default=None)
+
+
+@contextmanager
+def taking(intake: Intake | None) -> Iterator[None]:
+    token = _INTAKE.set(intake)
+    try:
+        yield
+    finally:
+        _INTAKE.reset(token)
+
+
+def mark(key: int, width: int, height: int) -> str:
+    return f"{OPENING}{key:015x}:{width}x{height}\ufdd1"
+
+
+def take_image(image: object, field: str) -> str:
+    """A part that holds no image stands for the next one of the row's column."""
+    if (intake := _INTAKE.get()) is None:
+        raise RowError(f"'{field}' holds images, {UNSEEN}")
+    return _SLOT if image is None else intake.take(image, field)
+
+
+def with_images(chat: list[ChatMessage], cells: Cells) -> list[ChatMessage]:
+    """`chat` with the column's images at its empty parts, or else its tags, or else before its question."""
+    name = cells.name("images")
+    marks = [take_image(image, name) for image in _listed(cells.get("images"))]
+    if (intake := _INTAKE.get()) is None:
+        return chat
+    asked = "".join(said.text for said in chat if said.role != "assistant")
+    tag = _SLOT if _SLOT in asked else TAG
+    count = asked.count(tag) if marks or tag == _SLOT else 0
+    if marks and not count and OPENING not in asked:
+        first = next((i for i, said in enumerate(chat) if said.role == "user"), 0)
+        chat = [
+            *chat[:first],
+            replace(chat[first], text="".join(marks) + chat[first].text),
+            *chat[first + 1 :],
+        ]
+    elif count != len(marks):
+        places = "image parts to fill" if tag == _SLOT else f"{TAG} marks"
+        raise RowError(
+            f"the number of {places} is {count}, and '{name}' holds {len(marks)}. Make them agree."
+        )
+    elif marks:
+        left = iter(marks)
+        chat = [
+            said
+            if said.role == "assistant"
+            else replace(said, text=re.sub(tag, lambda _: next(left), said.text))
+            for said in chat
+        ]
+    for said in chat:
+        if said.role == "assistant" and OPENING in said.text:
+            raise RowError(
+                "an answer holds an image, and a model can only write text. Move it to a question."
+            )
+        if (
+            said.role != "assistant"
+            and TAG in said.text
+            and OPENING not in asked
+            and cells.columns(["images"])
+        ):
+            raise RowError(
+                f"the text has an {TAG} mark, and '{name}' is empty. Give the image, or remove it."
+            )
+        intake.check(said.text)
+    return chat
+
+
+def refuse_without_chat(cells: Cells) -> None:
+    """A model that reads no images takes a text as it is, whatever is beside it."""
+    if _INTAKE.get() and _listed(cells.get("images")):
+        raise RowError(
+            f"'{cells.name('images')}' holds images, and the row has no question to show them with. "
+            "Give it a prompt, or remove them (a `format` function can do either)."
+        )
+
+
+def _listed(cell: object) -> Sequence[object]:
+    cell = parsed(cell)
+    if isinstance(cell, list | tuple):
+        return [image for image in cell if image is not None]
+    return (
+        []
+        if cell is None or isinstance(cell, int | float) or (isinstance(cell, str | Mapping) and not cell)
+        else [cell]
+    )
