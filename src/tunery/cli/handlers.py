@@ -92,7 +92,9 @@ def chat(options: argparse.Namespace) -> None:
         raise SettingError("--temperature takes 0, for the likeliest answer, or a positive number.")
     settings = {k: v for k, v in vars(options).items() if k in Chatting.model_fields and v is not None}
     settings = {key: None if value == "null" else value for key, value in settings.items()}
-    conversation = Conversation(options.target, options.checkpoint, options.temperature, settings)
+    conversation = Conversation(
+        options.target, options.checkpoint, options.temperature, settings, options.image
+    )
     for line in lines(options.prompt):
         try:
             _say(conversation.reply(line))

@@ -103,6 +103,8 @@ def _parser(arguments: Sequence[str], every_command: bool = False) -> Parser:
     flag = add(chat)
     flag("target", metavar="RUN|MODEL", help="a run folder, a checkpoint, a model's folder or a hub id")
     flag("--prompt", metavar="TEXT", help="answer this and stop")
+    flag("--image", nargs="+", action="extend", default=[], metavar="FILE", help="for the first question")
+    flag("--image-urls", action="store_true", default=None, help="as in a recipe")
     flag("--checkpoint", metavar="best|last|STEP", help="default: best")
     flag("--system", metavar="TEXT", help="a system prompt (default: the run's)")
     flag("--temperature", type=float, default=0.0, metavar="T", help="default: 0, the likeliest answer")

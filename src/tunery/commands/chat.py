@@ -1,7 +1,7 @@
 """`tunery chat`: talking to a model with the prompt format that it was trained on."""
 
 import os
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 import numpy as np
@@ -12,6 +12,8 @@ from tunery.core.types import Tokenizer
 from tunery.data.chat.template import Chat
 from tunery.data.chat.tokenizer import has_own_template, prepare_tokenizer, with_plain_template
 from tunery.data.encoders.seq2seq import with_source_template
+from tunery.data.images.attaching import Attached
+from tunery.data.images.finding import TEMPLATE_FILE, with_template_for_images
 from tunery.data.schema.messages import Message, RowError
 from tunery.devices.accelerators import open_device
 from tunery.methods.method import find_method
@@ -36,7 +38,12 @@ class Conversation:
     """`settings` are recipe keys, and win over the run's."""
 
     def __init__(
-        self, target: str, checkpoint: str | None, temperature: float, settings: Mapping[str, Any]
+        self,
+        target: str,
+        checkpoint: str | None,
+        temperature: float,
+        settings: Mapping[str, Any],
+        images: Sequence[str] = (),
     ) -> None:
         run, which = find_run(target, checkpoint)
         saved: dict[str, Any] = {}
@@ -64,10 +71,13 @@ class Conversation:
         ):
             raise ModelError(f"{target} does not write text, so it cannot chat. Score it with `tunery eval`.")
 
-        self.tokenizer = tokenizer = _with_template(
-            load_tokenizer(ref), recipe, method, config.is_encoder_decoder
+        tokenizer = with_template_for_images(
+            load_tokenizer(ref), ref.file(TEMPLATE_FILE) if images else None, None
         )
+        self.tokenizer = tokenizer = _with_template(tokenizer, recipe, method, config.is_encoder_decoder)
         self.chat = Chat(self.tokenizer, recipe.template_args, recipe.date)
+        sees = hasattr(config, "vision_config")
+        self.images = Attached(images, self.chat.codec.processor if sees else None, recipe.image_urls)
         self.limit = position_limit(config, tokenizer)
         self.temperature, self.turns = temperature, 0
         self.history: list[Message] = []
@@ -75,12 +85,13 @@ class Conversation:
         device = open_device(recipe.device, recipe.precision)
         kind: type[Network] = Seq2SeqNetwork if config.is_encoder_decoder else CausalNetwork
         self.network = load_frozen(ref, kind, device, tokenizer)
+        self.network.album = self.images.album
         self.stop_ids = stop_tokens(self.network.stock, tokenizer) | set(
             () if config.is_encoder_decoder else self.chat.stop_ids()
         )
 
     def reply(self, text: str) -> str:
-        question = {"role": "user", "content": text}
+        question = {"role": "user", "content": text if self.history else self.images.to(text)}
         try:
             prompt, remembers = self._prompt(question), self._has_roles()
         except RowError as error:

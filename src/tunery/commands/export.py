@@ -96,6 +96,7 @@ def _export(
         events=run.metrics,
         lineage=without_secrets(job.lineage),
         continues=Path(job.base.frozen.name).name if job.base.continued else None,
+        images=job.album is not None,
     )
 
     notice(f"Exporting step {step} as {format} in {dtype}.")

@@ -14,6 +14,7 @@ from numpy.typing import NDArray
 from tunery.core.types import Ids
 
 if TYPE_CHECKING:
+    from PIL.Image import Image
     from torch import Tensor
 
 _HALF = 2**30
@@ -29,6 +30,10 @@ class Placed(NamedTuple):
 
 class Album(Protocol):
     """The images that a job's ids name."""
+
+    def picture(self, key: int) -> "Image":
+        """Upright and in RGB."""
+        ...
 
     def inputs(self, key: int) -> Mapping[str, "Tensor"]:
         """What the model's processor makes of this image alone, such as `pixel_values`."""

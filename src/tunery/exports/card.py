@@ -3,7 +3,7 @@
 import re
 import string
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import PureWindowsPath
 from typing import Any
 
@@ -53,6 +53,7 @@ class Card:
     lineage: Lineage | None = None
     continues: str | None = None
     """If the run went on with an adapter, the name of that adapter's base."""
+    images: bool = False
 
     def render(self, verified: str, stops: Sequence[int]) -> str:
         library = {"hf": "transformers", "adapter": "peft", "gguf": "gguf"}[self.format]
@@ -69,7 +70,7 @@ class Card:
             base_model=base,
             base_model_relation=relation if base else None,
             library_name=library,
-            pipeline_tag=_TASKS.get(self.auto_class),
+            pipeline_tag="image-text-to-text" if self.images else _TASKS.get(self.auto_class),
             tags=["tunery", self.settings["method"], *(["lora"] if self.settings.get("lora") else [])],
         )
         settings = _public({key: value for key, value in self.settings.items() if key not in _LOCAL})
@@ -97,6 +98,8 @@ class Card:
     def _usage(self, stops: Sequence[int]) -> str:
         if self.format == "gguf":
             return "Give the GGUF file to `llama-server -m`, or the Modelfile to `ollama create NAME -f`."
+        if self.images:
+            return self._usage_with_images(stops)
         lines = self._loading()
         if self.chats:
             if self.settings.get("system") or self.settings.get("template_args"):
@@ -114,6 +117,18 @@ class Card:
             lines.append(f"print(tokenizer.decode(model.generate(**inputs, max_new_tokens=64{until})[0]))")
         else:
             lines.append("print(model(**inputs).logits)")
+        return _fenced("\n".join(lines) + "\n", "python")
+
+    def _usage_with_images(self, stops: Sequence[int]) -> str:
+        lines = [
+            "from transformers import AutoProcessor, pipeline",
+            *replace(self, auto_class="AutoModelForImageTextToText")._loading(),
+            f"processor = AutoProcessor.from_pretrained({self.name!r})",
+            "answer = pipeline('image-text-to-text', model=model, processor=processor)",
+            "parts = [{'type': 'image', 'path': 'picture.png'}, {'type': 'text', 'text': 'What is this?'}]",
+            f"options = {{'max_new_tokens': 64, 'eos_token_id': {list(stops)}}}",
+            "print(answer(text=[{'role': 'user', 'content': parts}], generate_kwargs=options))",
+        ]
         return _fenced("\n".join(lines) + "\n", "python")
 
     def _loading(self) -> list[str]:

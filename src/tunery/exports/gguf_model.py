@@ -38,6 +38,12 @@ _ROPE_FACTORS = "rope_freqs.weight"
 
 
 def refuse_unless_supported(config: PreTrainedConfig, auto_class: type) -> None:
+    if getattr(config, "vision_config", None):
+        raise ModelError(
+            "format: tunery writes no projector (mmproj) in GGUF, and without one this model would read no "
+            "images. Export with --format hf; llama.cpp's convert_hf_to_gguf.py may take that folder, and "
+            "writes the projector with --mmproj."
+        )
     if problem := _problem(config, auto_class):
         raise ModelError(
             f"format: GGUF is for text generators of the Llama, Qwen2 and Qwen3 families, and this model "

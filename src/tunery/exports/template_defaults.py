@@ -7,6 +7,8 @@ from typing import Any
 
 from tunery.core.console import warn
 from tunery.core.types import Tokenizer
+from tunery.data.chat.parts import in_parts, needs_parts
+from tunery.data.schema.messages import Message
 from tunery.settings.data import Reading
 
 # llama-server and transformers set these unasked, so a default would never apply.
@@ -33,16 +35,21 @@ def with_defaults(
 ) -> Tokenizer:
     """A copy whose templates begin by filling in what the client left out."""
     tokenizer, found = copy.copy(tokenizer), tokenizer.chat_template
+
+    def message(template: str) -> Message | None:
+        plain = {"role": "system", "content": system}
+        return in_parts(plain, needs_parts(tokenizer, template)) if system else None
+
     if isinstance(found, dict):
         tokenizer.chat_template = {
-            name: _opening(text, system, arguments, llama_cpp) + text for name, text in found.items()
+            name: _opening(text, message(text), arguments, llama_cpp) + text for name, text in found.items()
         }
     elif found:
-        tokenizer.chat_template = _opening(found, system, arguments, llama_cpp) + found
+        tokenizer.chat_template = _opening(found, message(found), arguments, llama_cpp) + found
     return tokenizer
 
 
-def _opening(template: str, system: str | None, arguments: Mapping[str, Any], llama_cpp: bool) -> str:
+def _opening(template: str, system: Message | None, arguments: Mapping[str, Any], llama_cpp: bool) -> str:
     statements = []
     names = set(re.findall(r"\w+", template))
     for name, value in arguments.items():
@@ -55,7 +62,7 @@ def _opening(template: str, system: str | None, arguments: Mapping[str, Any], ll
         roles = "(messages | map(attribute='role') | list)"
         statements += [
             f"if 'system' not in {roles} and 'developer' not in {roles}",
-            f"set messages = {_literal([{'role': 'system', 'content': system}])} + messages",
+            f"set messages = {_literal([system])} + messages",
             "endif",
         ]
     # The line break after a statement is not printed. A closing `-%}` would eat the template's own blanks.

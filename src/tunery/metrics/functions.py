@@ -68,6 +68,9 @@ class RowFunction:
             raise self._failure(f"returned {what}", self._rows(records), remedy)
         return [self._number(value, record) for value, record in zip(found, records, strict=True)]
 
+    def names(self, argument: str) -> bool:
+        return argument in self._named
+
     def offer(self, columns: Iterable[str]) -> str:
         """For a message: the arguments that rows with these columns can give."""
         return f"It can take {', '.join(dict.fromkeys([*self.role.arguments, *columns]))}, each a list."

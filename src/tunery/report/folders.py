@@ -12,6 +12,7 @@ import yaml
 
 from tunery.core.errors import StorageError
 from tunery.core.types import Event
+from tunery.report.thumbnails import Thumbnails
 from tunery.storage.folder import read_events
 
 THROUGHPUT = "tokens/s"
@@ -42,6 +43,7 @@ class RunRecord:
     recipe: dict[str, Any]
     environment: dict[str, Any]
     data: dict[str, Any]
+    thumbnails: Thumbnails
     train: dict[str, Series] = field(default_factory=dict)
     eval: dict[str, Series] = field(default_factory=dict)
     before: dict[str, Event] = field(default_factory=dict)
@@ -60,6 +62,7 @@ def read_run(folder: Path, name: str) -> RunRecord:
         recipe=_mapping(folder / "recipe.yaml", yaml.safe_load),
         environment=_mapping(folder / "run.json", json.loads),
         data=_mapping(folder / "data.json", json.loads),
+        thumbnails=Thumbnails(folder),
     )
     for event in read_events(folder):
         step = event["step"]

@@ -13,6 +13,7 @@ from tunery.core.console import notice, warn
 from tunery.core.errors import SettingError, TuneryError
 from tunery.core.types import Example, Prompted
 from tunery.data.images.album import StoredAlbum
+from tunery.data.images.finding import has_images
 from tunery.data.images.processor import find_processor
 from tunery.data.readers import open_source
 from tunery.data.readers.base import Opened
@@ -20,7 +21,7 @@ from tunery.data.store.feed import DataFeed, Subset
 from tunery.data.store.prepare import prepare
 from tunery.data.store.store import Store
 from tunery.methods.method import FeedPlan, Resolved, Stores
-from tunery.models.networks.network import LanguageNetwork
+from tunery.models.networks.causal import CausalNetwork
 from tunery.run.lineage import warn_of_other_framing
 from tunery.run.resolving import resolve, resolve_again
 from tunery.run.splitting import HeldOut, new_split, saved_split, warn_of_overlap
@@ -29,6 +30,7 @@ from tunery.settings.recipe import Recipe
 from tunery.storage.folder import Run, read_json
 
 HELD_OUT = "holdout"
+_GLANCE = 200  # rows
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -140,18 +142,21 @@ def prepare_eval(job: Resolved, sources: Mapping[str, Opened], train: Stores) ->
 
 
 def _store(job: Resolved, rows: Opened, evaluation: bool = False) -> Store:
+    takes_images = issubclass(job.network, CausalNetwork) and not job.method.running_text
+    if not takes_images and find_processor(job.tokenizer) and has_images(rows, _GLANCE):
+        raise _unseen(job, rows.name)
     store = prepare(rows, job.method.encoder(job, rows, evaluation), bad_rows=job.recipe.bad_rows)
-    if store.account.images:
-        _refuse_unless_seen(job, store.name)
+    if store.account.images and not (takes_images and getattr(job.config, "vision_config", None)):
+        raise _unseen(job, store.name)
     notice("To evaluate on, " * evaluation + store.account.summary())
     return store
 
 
-def _refuse_unless_seen(job: Resolved, name: str) -> None:
-    if not issubclass(job.network, LanguageNetwork):
-        raise SettingError(f"{name} has images, which {job.recipe.method} cannot take. Try sft, dpo or grpo.")
-    if getattr(job.config, "vision_config", None) is None or job.config.is_encoder_decoder:
-        raise SettingError(f"{name} has images, and this model reads none. Choose a vision-language model.")
+def _unseen(job: Resolved, name: str) -> SettingError:
+    return SettingError(
+        f"{name} has images, which {job.recipe.method} cannot take with this model. Use sft, dpo or grpo on a "
+        "vision-language model, or remove them (a `format` function can)."
+    )
 
 
 def check_rewards(job: Resolved, train: Stores) -> None:

@@ -14,13 +14,14 @@ from tunery.core.errors import ModelError, SettingError
 from tunery.core.imports import is_reference
 from tunery.core.types import Tokenizer
 from tunery.data.chat.tokenizer import prepare_tokenizer
+from tunery.data.images.finding import TEMPLATE_FILE, tokenizer_of, with_template_for_images
 from tunery.data.readers import open_source
 from tunery.methods.choosing import choose_method
 from tunery.methods.method import Resolved, find_method
 from tunery.methods.rewards.models import ModelReward
 from tunery.methods.rewards.rewards import Rewards
 from tunery.models.loading.locating import ModelRef, locate
-from tunery.models.loading.pretrained import load_config, load_tokenizer, position_limit
+from tunery.models.loading.pretrained import load_config, load_tokenizer, position_limit, processor_files
 from tunery.run.base import find_base
 from tunery.run.continuing import with_adapter
 from tunery.run.lineage import inherit, trace
@@ -77,7 +78,15 @@ def resolve(recipe: Recipe, evaluation: bool = False) -> Resolved:
         recipe = recipe.changed(method=chosen)
     lineage = trace(recipe.model)
     recipe = inherit(recipe, lineage, [*rows, *eval_rows.values()])
-    tokenizer = prepare_tokenizer(find_tokenizer(recipe, base), recipe)
+    tokenizer = find_tokenizer(recipe, base)
+    if base and recipe.tokenizer and not getattr(tokenizer, "processor_files", None) and config.sub_configs:
+        tokenizer = copy.copy(tokenizer)
+        tokenizer.processor_files = processor_files(base.frozen)
+    if base and config.sub_configs and not recipe.tokenizer:
+        tokenizer = with_template_for_images(
+            tokenizer, base.file(TEMPLATE_FILE), [*rows, *eval_rows.values()]
+        )
+    tokenizer = prepare_tokenizer(tokenizer, recipe)
     resolved = _completed(_anchored(recipe), base, config, tokenizer)
     resolved = within_positions(resolved, bool(recipe.max_length))
     return with_adapter(replace(resolved, rows=rows, eval_rows=eval_rows, asked=asked, lineage=lineage))
@@ -137,7 +146,7 @@ def find_tokenizer(recipe: ModelSource, base: ModelRef | None) -> Tokenizer:
         return load_tokenizer(
             ModelRef(str(folder), None, trust) if only_files else find_model(name, None, trust)
         )
-    tokenizer = getattr(name, "tokenizer", name)  # a processor holds one
+    tokenizer = tokenizer_of(name) if hasattr(name, "image_processor") else getattr(name, "tokenizer", name)
     if not isinstance(tokenizer, PreTrainedTokenizerBase):
         raise SettingError(f"tokenizer: {name!r:.60} is not a hub id, a folder or a transformers tokenizer.")
     return tokenizer

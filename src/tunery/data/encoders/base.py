@@ -13,7 +13,7 @@ from numpy.typing import NDArray
 
 from tunery.core.errors import DataError
 from tunery.core.images import images_in
-from tunery.core.types import Ids, T
+from tunery.core.types import Ids, Prompted, T
 from tunery.data.chat.codec import Codec
 from tunery.data.chat.template import Chat
 from tunery.data.images.intake import Received, RowIntake
@@ -103,12 +103,14 @@ class RowEncoder(BaseEncoder, Generic[T]):
 
 
 def _with_images_named(outcome: Outcome) -> Outcome:
-    """Its info lists its images, and its columns no longer spell them out."""
+    """Its info lists its images, and has a tag wherever its row spells one out."""
     if not isinstance(outcome, Kept):
         return outcome
     example = outcome.example
     keys = [f"{key:015x}" for key, _ in images_in(example.parts[-1].ids)]
     info = replace(example.info, images=keys or None, columns=with_tags(example.info.columns))
+    if isinstance(info, Prompted):
+        info = replace(info, given=with_tags(info.given))
     return replace(outcome, example=replace(example, info=info))
 
 

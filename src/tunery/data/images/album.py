@@ -45,15 +45,20 @@ class StoredAlbum:
         return found or self._processor.inputs(self.picture(key))
 
     def prefetch(self, keys: Iterable[int]) -> None:
-        """What earlier calls asked for keeps its room only until twice as much has been asked for since."""
-        wanted = list(islice(dict.fromkeys(keys), _AHEAD_IMAGES))
-        for key in list(self._ahead)[: max(len(self._ahead) - 2 * len(wanted), 0) if wanted else 0]:
-            self._forget(key)
+        """What was asked for earlier and never fetched gives way once there is no room."""
+        wanted = dict.fromkeys(islice(keys, _AHEAD_IMAGES))
+        if wanted and (self._full() or len(self._ahead) > _AHEAD_IMAGES):
+            for key in self._ahead.keys() - wanted:
+                self._forget(key)
         for key in wanted:
             if key not in self._ahead:
                 with self._lock:
                     self._sizes[key] = 0
                 self._ahead[key] = self._pool.submit(self._decode_ahead, key)
+
+    def _full(self) -> bool:
+        with self._lock:
+            return sum(self._sizes.values()) >= AHEAD_BYTES
 
     def _forget(self, key: int) -> None:
         if ahead := self._ahead.pop(key, None):
@@ -62,9 +67,8 @@ class StoredAlbum:
             self._sizes.pop(key, None)
 
     def _decode_ahead(self, key: int) -> Mapping[str, "Tensor"] | None:
-        with self._lock:
-            if sum(self._sizes.values()) >= AHEAD_BYTES:
-                return None
+        if self._full():
+            return None
         found = self._processor.inputs(self.picture(key))
         with self._lock:
             if key in self._sizes:

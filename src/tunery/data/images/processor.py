@@ -144,11 +144,17 @@ class Processor:
         }
 
 
+def _in_whole_tiles(images: Any) -> bool:
+    """At other sizes, their own count of tiles can be wrong."""
+    side, tile = images.size["longest_edge"], images.max_image_size["longest_edge"]
+    return side < tile or side % tile == 0
+
+
 def _from_size(stock: Any, width: int, height: int) -> dict[str, Any] | None:
     """What these processors read of an image's tensors to write its tokens. Others are run on a blank one."""
     images = stock.image_processor
     match type(images).__name__.removesuffix("ImageProcessorPil"):
-        case "Idefics3" | "SmolVLM" if images.do_resize:
+        case "Idefics3" | "SmolVLM" if images.do_resize and _in_whole_tiles(images):
             _, rows, columns = images.get_number_of_image_patches(height, width, {})
             return {"rows": [[rows]], "cols": [[columns]]}
         case "Qwen2VL" if images.do_resize:

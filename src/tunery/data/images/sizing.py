@@ -35,5 +35,7 @@ def _capped(images: Any, side: int) -> dict[str, object]:
     size = dict(images.size or {})
     if "longest_edge" not in size:
         return {}
+    if tile := dict(getattr(images, "max_image_size", None) or {}).get("longest_edge"):
+        side = max(side // tile, 1) * tile  # it would scale a part of a tile up to a whole one
     counts_pixels = hasattr(images, "merge_size") and "shortest_edge" in size  # as Qwen's two "edges" do
     return {"size": {edge: min(value, side**2 if counts_pixels else side) for edge, value in size.items()}}

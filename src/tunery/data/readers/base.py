@@ -16,6 +16,10 @@ MAX_RECORD = 32_000_000
 """The most characters in one record of a JSON file or table."""
 TOO_LARGE = f"the record is over the limit of {MAX_RECORD:,} characters. Split it into several rows."
 
+LIVE_IMAGE = "<PIL."
+"""How the `repr` of a PIL image begins."""
+_IMAGE = 2**17  # so that few of them are held at once
+
 Rows = Iterator[Row | Malformed]
 Unused = Callable[[Sequence[str]], Collection[str]]
 """From a table's columns to those whose cells nothing needs."""
@@ -73,7 +77,8 @@ def characters(row: Row | Malformed) -> int:
     size = 0
     if isinstance(row, Row):
         for value in row.fields.values():
-            size += len(value if isinstance(value, str | bytes) else repr(value))
+            text = value if isinstance(value, str | bytes) else repr(value)
+            size += len(text) + (0 if text is value else _IMAGE * text.count(LIVE_IMAGE))
     return size
 
 

@@ -4,6 +4,8 @@ from collections.abc import Iterator, Mapping
 from pathlib import Path
 from typing import Any
 
+from PIL import Image
+
 from tunery.core.console import notice
 from tunery.core.errors import DataError
 from tunery.core.imports import require
@@ -11,7 +13,7 @@ from tunery.data.readers.base import Opened, Rows, Unused, choose_split
 from tunery.data.readers.columnar import unread, without_padding
 from tunery.data.readers.live import Generated
 from tunery.data.readers.locate import HUB_PREFIX
-from tunery.data.rows import Row
+from tunery.data.rows import Malformed, Row
 from tunery.settings.data import Source
 
 _BATCH_BYTES = 2**22
@@ -74,11 +76,26 @@ class _Stored(Opened):
         number, left = 0, unread(self._sizes, unused)
         read = [name for name in self._sizes if name not in left]
         size = sum(self._sizes[name] for name in read)
-        for batch in self._data.with_format(None, read).iter(_rows_in(_BATCH_BYTES, size, 512)):
+        data = self._data.with_format(None, read)  # a copy
+        images = list(_image_features(data.info.features))
+        if images and self.source.format:
+            yield from self._decoded(data)
+            return
+        for feature in images:
+            feature.decode = False  # their files are kept as they are, and a broken one is one bad row
+        for batch in data.iter(_rows_in(_BATCH_BYTES, size, 512)):
             for values in zip(*batch.values(), strict=True):
                 number += 1
                 fields = without_padding(dict(zip(batch, values, strict=True)))
                 yield Row(self.name, number, self._sizes | left | fields if left else fields)
+
+    def _decoded(self, data: Any) -> Rows:
+        """A `format` function gets PIL images, as from the data set itself."""
+        for index in range(len(data)):
+            try:
+                yield Row(self.name, index + 1, without_padding(data[index]))
+            except (OSError, ValueError, Image.DecompressionBombError) as error:
+                yield Malformed(self.name, index + 1, f"its image cannot be read ({error}). Replace it.")
 
     def _content(self) -> Iterator[bytes]:
         # Not its fingerprint, which describes how it was made rather than what it holds.
@@ -87,6 +104,16 @@ class _Stored(Opened):
         for table in self._data.with_format("arrow").iter(rows):
             for batch in table.combine_chunks().to_batches():
                 yield batch.serialize().to_pybytes()
+
+
+def _image_features(feature: Any) -> Iterator[Any]:
+    if type(feature).__name__ == "Image":
+        yield feature
+    elif isinstance(feature, Mapping):
+        for inner in feature.values():
+            yield from _image_features(inner)
+    elif hasattr(feature, "feature"):
+        yield from _image_features(feature.feature)
 
 
 def _rows_in(room: int, row: float, most: int) -> int:

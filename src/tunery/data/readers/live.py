@@ -11,7 +11,10 @@ from functools import cached_property
 from itertools import islice
 from typing import IO, Any
 
+from PIL import Image
+
 from tunery.core.errors import DataError, TuneryError
+from tunery.data.images.decoding import content_of
 from tunery.data.readers.base import Opened, Rows, Unused, as_row
 from tunery.data.readers.columnar import BATCH, batch_rows, is_dataset, without_padding
 from tunery.settings.data import Source
@@ -58,7 +61,7 @@ class Generated(Opened):
         try:
             # One at a time, since a generator may fill the same dict again for its next row.
             for value in islice(_values(self.name, self._produce()), self.source.limit):
-                digest.update(_serialized(self.name, value))
+                digest.update(serialized(self.name, value))
                 pickle.dump(value, spool)
                 count += 1
         except TuneryError:
@@ -86,6 +89,8 @@ def _values(name: str, data: Any) -> Iterable[Any]:
 def _plain(value: Any) -> Any:
     if isinstance(value, Mapping):
         return dict(value)
+    if isinstance(value, Image.Image):
+        return content_of(value)
     # An array's repr leaves out its middle.
     return value.tolist() if hasattr(value, "tolist") else repr(value)
 
@@ -93,7 +98,7 @@ def _plain(value: Any) -> Any:
 _ENCODER = json.JSONEncoder(default=_plain, check_circular=False)
 
 
-def _serialized(name: str, values: Any) -> bytes:
+def serialized(name: str, values: Any) -> bytes:
     """Bytes that are equal for equal rows, which their pickles need not be."""
     try:
         return _ENCODER.encode(values).encode()

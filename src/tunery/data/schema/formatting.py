@@ -7,7 +7,8 @@ from contextlib import suppress
 from typing import Any
 
 from tunery.core.imports import load_function
-from tunery.data.readers.base import Opened
+from tunery.data.readers.base import LIVE_IMAGE, Opened
+from tunery.data.readers.live import serialized
 from tunery.data.rows import Dropped, Malformed, Row
 from tunery.data.schema.messages import RowError
 from tunery.settings.data import Reading
@@ -59,7 +60,8 @@ class Format:
                 forms.append({"text": forms[0]["text"].removesuffix("\n")})
             for fields in forms:
                 try:
-                    digest.update(ascii(self(fields)).encode())
+                    text = ascii(found := self(fields))
+                    digest.update(serialized(opened.name, found) if LIVE_IMAGE in text else text.encode())
                 except RowError as error:
                     digest.update(ascii(error).encode())
         return digest.hexdigest()

@@ -23,7 +23,8 @@ UNSEEN = (
     "and this model or method reads no images. Choose a vision-language model, or if the text stands "
     "without them, remove them (a `format` function can)."
 )
-_SLOT = f"{OPENING}next\ufdd1"
+SLOT = f"{OPENING}next\ufdd1"
+"""An image part that holds none."""
 
 
 class Intake(Protocol):
@@ -54,18 +55,18 @@ def take_image(image: object, field: str) -> str:
     """A part that holds no image stands for the next one of the row's column."""
     if (intake := _INTAKE.get()) is None:
         raise RowError(f"'{field}' holds images, {UNSEEN}")
-    return _SLOT if image is None else intake.take(image, field)
+    return SLOT if image is None else intake.take(image, field)
 
 
 def with_images(chat: list[ChatMessage], cells: Cells) -> list[ChatMessage]:
     """`chat` with the column's images at its empty parts, or else its tags, or else before its question."""
     name = cells.name("images")
-    marks = [take_image(image, name) for image in _listed(cells.get("images"))]
+    marks = [take_image(image, name) for image in listed(cells.get("images"))]
     if (intake := _INTAKE.get()) is None:
         return chat
     asked = "".join(said.text for said in chat if said.role != "assistant")
-    tag = _SLOT if _SLOT in asked else TAG
-    count = asked.count(tag) if marks or tag == _SLOT else 0
+    tag = SLOT if SLOT in asked else TAG
+    count = asked.count(tag) if marks or tag == SLOT else 0
     if marks and not count and OPENING not in asked:
         first = next((i for i, said in enumerate(chat) if said.role == "user"), 0)
         chat = [
@@ -74,7 +75,7 @@ def with_images(chat: list[ChatMessage], cells: Cells) -> list[ChatMessage]:
             *chat[first + 1 :],
         ]
     elif count != len(marks):
-        places = "image parts to fill" if tag == _SLOT else f"{TAG} marks"
+        places = "image parts to fill" if tag == SLOT else f"{TAG} marks"
         raise RowError(
             f"the number of {places} is {count}, and '{name}' holds {len(marks)}. Make them agree."
         )
@@ -106,14 +107,14 @@ def with_images(chat: list[ChatMessage], cells: Cells) -> list[ChatMessage]:
 
 def refuse_without_chat(cells: Cells) -> None:
     """A model that reads no images takes a text as it is, whatever is beside it."""
-    if _INTAKE.get() and _listed(cells.get("images")):
+    if _INTAKE.get() and listed(cells.get("images")):
         raise RowError(
             f"'{cells.name('images')}' holds images, and the row has no question to show them with. "
             "Give it a prompt, or remove them (a `format` function can do either)."
         )
 
 
-def _listed(cell: object) -> Sequence[object]:
+def listed(cell: object) -> Sequence[object]:
     cell = parsed(cell)
     if isinstance(cell, list | tuple):
         return [image for image in cell if image is not None]

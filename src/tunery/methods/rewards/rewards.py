@@ -10,9 +10,11 @@ import numpy as np
 import torch
 
 from tunery.core.errors import SettingError
+from tunery.core.images import Album
 from tunery.core.imports import function_name, is_reference, load_function
 from tunery.core.metric import Metric, Record
 from tunery.core.types import Numbers, Prompted
+from tunery.data.images.showing import with_pictures
 from tunery.devices.device import Device
 from tunery.loop.executor import Executor
 from tunery.methods.rewards.models import ModelReward
@@ -41,6 +43,7 @@ class Rewards:
             raise SettingError(f"rewards: two are called '{twice}'. Give one as {{path: …, name: other}}.")
         self._compared = [r.path for r in rewards if spelled(str(r.path)) in NEED_REFERENCES]
         self._weights = np.array([reward.weight for reward in rewards])
+        self._album: Album | None = None
         self._last: tuple[list[Record], Numbers] = ([], np.empty(0))
 
     def check(self, prompts: Iterable[Prompted]) -> None:
@@ -49,7 +52,7 @@ class Rewards:
         offered: dict[str, Any] = {}
         answered = not self._compared
         for prompt in prompts:
-            offered |= prompt.columns or {}
+            offered |= {**(prompt.columns or {}), **({"images": ()} if prompt.images else {})}
             answered = answered or prompt.reference is not None or "references" in offered
             if answered and needed.keys() <= offered.keys():
                 return
@@ -69,7 +72,8 @@ class Rewards:
         models = [function.call.ref for function in self._functions if isinstance(function.call, ModelReward)]
         return {ref.name: ref.revision or ref.pinned().digest for ref in models}
 
-    def load(self, device: Device) -> None:
+    def load(self, device: Device, album: Album | None = None) -> None:
+        self._album = album
         for function in self._functions:
             if isinstance(function.call, ModelReward):
                 function.call.load(device)
@@ -77,6 +81,8 @@ class Rewards:
     @torch.no_grad()
     def __call__(self, records: Sequence[Record], executor: Executor | None = None) -> Numbers:
         """[records, 1 + rewards]: the total, then each. A missing one is NaN, and not in the total."""
+        if self._album and any(function.names("images") for function in self._functions):
+            records = with_pictures(records, self._album)
 
         def score(function: RowFunction) -> list[float]:
             if executor is None:

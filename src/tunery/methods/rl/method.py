@@ -74,7 +74,7 @@ def _resolve(algorithm: Algorithm, job: Resolved) -> Resolved:
 
 def _objective(algorithm: Algorithm, job: Resolved, network: LanguageNetwork) -> Policy:
     assert job.rewards
-    job.rewards.load(network.device)
+    job.rewards.load(network.device, network.album)
     return Policy(algorithm, job, network)
 
 

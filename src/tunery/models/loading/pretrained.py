@@ -94,14 +94,14 @@ def load_tokenizer(ref: ModelRef) -> Any:
         foreign = ref.base and not Path(ref.name, STATE).is_dir()
         beside = {"config": load_config(ref)} if foreign else {}
         tokenizer = AutoTokenizer.from_pretrained(ref.source, **ref.options, **beside)
-        files = _processor_files(ref)
+        files = processor_files(ref)
     if len(tokenizer) <= len(tokenizer.all_special_ids) + 1:  # made up from the config alone
         raise ModelError(f"{ref.name} has no tokenizer files. Name a tokenizer with --tokenizer.")
     tokenizer.processor_files = files
     return tokenizer
 
 
-def _processor_files(ref: ModelRef) -> dict[str, bytes]:
+def processor_files(ref: ModelRef) -> dict[str, bytes]:
     return {name: path.read_bytes() for name in PROCESSOR_FILES if (path := ref.file(name))}
 
 
@@ -153,7 +153,7 @@ def load_model(
         # Under another head, the rest of the files is no part of the model.
         same = type(model).__name__ in (config.architectures or ())
         rest = unloaded_weights(model, stored or stored_tensors(ref)) if same else {}
-        model.carried = Carried(rest, _processor_files(ref) if config.sub_configs else {})
+        model.carried = Carried(rest, processor_files(ref) if config.sub_configs else {})
     for layer in model.modules():
         if hasattr(layer, "support_avx512bf16_for_cpu"):
             # Once evaluated on a CPU, bitsandbytes would repack the layer for a kernel that has no gradient.
