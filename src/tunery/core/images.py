@@ -54,6 +54,10 @@ def images_in(ids: Ids) -> list[Placed]:
     ]
 
 
+def image_keys(ids: Ids) -> list[int]:
+    return [image.key for image in images_in(ids)]
+
+
 def whole_images(ids: Ids, length: int) -> int:
     """The greatest length up to `length` that does not end between two placeholders of one image."""
     later = ids[length:][ids[length:] < 0]

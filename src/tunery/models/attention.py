@@ -8,7 +8,7 @@ object to its attention layers as their mask, and they hand it back to us.
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from contextvars import ContextVar
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any, NamedTuple, Protocol
 
 import numpy as np
@@ -81,6 +81,20 @@ class Chunks:
         return (key <= query) & (key >= query - query % self.size)
 
 
+@dataclass(frozen=True, eq=False)
+class _StockRule:
+    function: Callable[..., Tensor]
+    row: int = 0
+
+    def __call__(self, query: Tensor, key: Tensor) -> Tensor:
+        return self.function(query.new_full((), self.row), query.new_zeros(()), query, key)
+
+
+def for_branch(rule: Rule, index: int) -> Rule:
+    """A rule differs between branches where it lets the tokens of an image see each other."""
+    return replace(rule, row=index) if isinstance(rule, _StockRule) else rule
+
+
 def window_of(rule: Rule, longest: int) -> Window:
     """The rule as fused kernels take it. Far more than `longest` is tried, so all passes get the same."""
     end = max(2**16, longest)
@@ -144,12 +158,7 @@ def _mask(
     overlaid = others.get("use_vmap")
     if local_size and chunked and local_size != getattr(config, "sliding_window", None) and not overlaid:
         return _Mask(_bind.get()(Chunks(local_size)))
-
-    def rule(query: Tensor, key: Tensor) -> Tensor:
-        zero = query.new_zeros(())
-        return mask_function(zero, zero, query, key)
-
-    return _Mask(_bind.get()(rule))
+    return _Mask(_bind.get()(_StockRule(mask_function)))
 
 
 def _attend(

@@ -9,6 +9,7 @@ import numpy as np
 import torch
 from numpy.typing import NDArray
 
+from tunery.core.images import whole_images
 from tunery.core.types import Example, Ids, Tokens
 from tunery.models.attention import Attention, Rule
 
@@ -44,6 +45,8 @@ def shared_length(first: Ids, second: Ids) -> int:
     length = min(len(first), len(second))
     differences = np.flatnonzero(first[:length] != second[:length])
     length = int(differences[0]) if len(differences) else length
+    if 0 < length < len(first) and first[length - 1] < 0:  # two images' keys may start alike
+        length = whole_images(first, length)
     return length if length >= MIN_SHARED else 0
 
 
@@ -135,7 +138,11 @@ class Batch:
     @cached_property
     def ids(self) -> torch.Tensor:
         # Fillers are a real token: padding's embedding may be all zeros, where Gemma 3n's gradient is NaN.
-        return self.packed(self.inputs, fill=max(self.inputs[0][:1], default=0))
+        return self.packed(self.inputs, fill=self.inputs[0][:1].max(initial=0))
+
+    @cached_property
+    def has_images(self) -> bool:
+        return any(ids.min(initial=0) < 0 for ids in self.inputs)
 
     @cached_property
     def depths(self) -> torch.Tensor:

@@ -43,7 +43,8 @@ def refuse_unless_causal(network: Network, sample: Sequence[Example]) -> None:
 
 def _twins(sample: Sequence[Example], number: int) -> list[Example]:
     """Two rows of the data's tokens that start alike, and then differ in every token."""
-    ids = np.resize(np.roll(sample[number % len(sample)].parts[0].ids, -number), 2 * _SHARED)
+    ids = sample[number % len(sample)].parts[0].ids
+    ids = np.resize(np.roll(ids[ids >= 0], -number), 2 * _SHARED)
     other = np.concatenate([ids[:_SHARED], np.abs(ids[_SHARED:] - 1)])
     weights = (np.arange(len(ids)) > 0).astype(np.float32)
     return [Example((Tokens(row, weights),)) for row in (ids, other)]

@@ -11,7 +11,7 @@ import torch
 from tunery.core.errors import in_brief
 from tunery.core.types import Example, Tokens
 from tunery.devices.device import is_out_of_memory
-from tunery.models.backends import PADDED, Backend
+from tunery.models.backends import PADDED, Backend, Blockwise
 from tunery.models.batch import sort_key
 from tunery.models.networks.network import TOLERANCE, Network
 from tunery.models.weights.masters import Weights
@@ -45,6 +45,7 @@ class Guard:
         limit = network.rope.limit or limit  # a rescaled pass would go past the graphs that it is to check
         self.scale = 1 if not long else _LONG if limit <= 0 else min(_LONG, max(1, (limit - 2) // 14))
         self._expected: dict[int, _Trial] = {}
+        self._expected_with_image: torch.Tensor | None = None
 
     def objection(self, backend: Backend) -> str | None:
         # In 16 bits, rounding now and then spoils a gradient. A fault spoils it on other tokens too.
@@ -55,7 +56,30 @@ class Guard:
             found = self.verdict(partial(self._compare, backend, attempt))
             if found is None or found.certain:
                 break
+        if self.network.vision and not found:
+            found = self.verdict(partial(self._compare_with_image, backend))
         return found.reason if found else None
+
+    @torch.no_grad()
+    def _compare_with_image(self, backend: Backend) -> Objection | None:
+        """Two rows that share an image. It may be a thousand tokens, so they get no backward pass."""
+        network, vision = self.network, self.network.vision
+        assert vision
+        if vision.two_way and backend.packed and not isinstance(backend, Blockwise):
+            return Objection("an image's tokens see each other")
+        rows = [np.concatenate([vision.sample, example.parts[0].ids[1:9]]) for example in self.probe(0)[:2]]
+        probe = [Example((Tokens(ids, (np.arange(len(ids)) >= len(vision.sample)).astype(np.float32)),)) for ids in rows]
+
+        def losses(backend: Backend) -> torch.Tensor:
+            with network.without_dropout(), network.taking(backend):
+                return network(type(network).probe, network.lay_out(probe))
+
+        if self._expected_with_image is None:
+            self._expected_with_image = losses(PADDED)
+        error = _relative([self._expected_with_image], [losses(backend)])
+        if not error <= TOLERANCE[network.device.precision][0]:
+            return Objection(f"after an image, its loss differs from the stock model's by {error:.2g}")
+        return None
 
     def neighbours(self) -> Objection | None:
         """Whether the stock model gives a padded batch other results than its examples one at a time."""
@@ -97,6 +121,7 @@ class Guard:
         be off by several times its size.
         """
         rows = [self.sample[(number + at) % len(self.sample)].parts[0].ids for at in range(self.scale)]
+        rows = [ids[ids >= 0] for ids in rows]  # a piece of an image is no image
         stream = np.resize(np.concatenate([ids[1:] for ids in rows]), 46 * self.scale + number)[number:]
         *pieces, left, right = np.split(stream, np.array([13, 21, 30, 38]) * self.scale)
         sequences = sorted((np.concatenate([rows[0][:1], piece]) for piece in pieces), key=sort_key)

@@ -4,6 +4,7 @@ import warnings
 from collections import Counter
 from collections.abc import Iterator
 from contextlib import contextmanager
+from functools import partial
 from typing import Any
 
 import torch
@@ -29,6 +30,8 @@ class ShardedWeights(Weights):
         # T5's blocks pass their position bias on, and nothing writes to it.
         warnings.filterwarnings("ignore", "FSDP2-wrapped module .*T5.* returned a view")
         self.units = _shard(network)
+        if network.vision:
+            network.stock.get_input_embeddings().register_forward_hook(partial(_touch, network.senses))
         network(lambda *_: None, None)  # FSDP settles its tensors in the first pass
         self.reshard()
         self.parameters = {name: p for name, p in network.named_parameters() if p.requires_grad}
@@ -145,6 +148,12 @@ def _shard(network: Network) -> list[Any]:
     for unit in units:
         unit.set_modules_to_backward_prefetch([before.get(unit, unit)])
     return units
+
+
+def _touch(layers: set[nn.Module], _: nn.Module, __: object, embeddings: torch.Tensor) -> torch.Tensor:
+    """FSDP sums the gradients that a process has, so one whose rows hold no image needs zeros for these."""
+    trained = [p for layer in layers for p in layer.parameters(recurse=False) if p.requires_grad]
+    return embeddings + 0 * sum(parameter.flatten()[0] for parameter in trained)
 
 
 def _refuse_unshardable(network: Network, in_float32: list[nn.Module]) -> None:

@@ -23,6 +23,7 @@ from tunery.models.weights.masters import Weights
 from tunery.run.job import Job
 from tunery.run.models import model_to_score, trainable_model
 from tunery.run.planning import capture_ahead, plan_and_climb, wants_compiling
+from tunery.run.seeing import show_images, sight
 from tunery.run.stages import Stages
 
 _MOST_FOR_WEIGHTS = 0.8
@@ -45,7 +46,8 @@ def assemble(job: Job, device: Device, checkpoint: Path | None = None) -> Learne
     network.share_prefixes = recipe.share_prefixes
     if job.balanced and isinstance(network, CausalNetwork):
         network.trim = False  # the last tokens are routed too
-    freeze(model, recipe)
+    freeze(model, recipe, sight(job))
+    show_images(job, network)
     sample = job.data.examples(1)
     weights: Weights
     if device.fixed_shapes:
@@ -139,6 +141,7 @@ def assemble_for_scoring(job: Job, device: Device, checkpoint: Path | None) -> L
     seed_step(recipe.seed, 0)  # a new head starts as it did in training
     network = job.network(model_to_score(job, device, checkpoint).requires_grad_(False), device).eval()
     network.share_prefixes = recipe.share_prefixes
+    show_images(job, network)
     firsts = [examples[0] for examples in job.sets["eval"].values()]
     if device.fixed_shapes:
         return Learner(_with_fixed_shapes(job, network, firsts[0]), job.method.objective(job, network))

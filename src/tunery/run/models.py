@@ -21,6 +21,7 @@ from tunery.models.loading.untrained import untrained_tokens
 from tunery.models.networks.causal import CausalNetwork
 from tunery.models.weights.finite import first_not_finite
 from tunery.run.job import Job
+from tunery.run.seeing import sight
 from tunery.storage.folder import read_json
 from tunery.storage.models import ADAPTER_CONFIG
 
@@ -68,7 +69,7 @@ def trainable_model(
     elif issubclass(job.network, CausalNetwork):
         tokens = sorted({*tokens, *_untrained(job, model, set(tokens))})
     assert job.base
-    model = lora.add_lora(model, recipe.lora, job.network.lora_task, job.base, tokens, saved)
+    model = lora.add_lora(model, recipe.lora, job.network.lora_task, job.base, tokens, saved, sight(job))
     if checkpoint:
         lora.load_adapter_weights(model, checkpoint)
     return model
@@ -96,7 +97,7 @@ def _untrained(job: Job, model: PreTrainedModel, trained: set[int]) -> list[int]
     if any(name.endswith(chosen) for name, layer in model.named_modules() if layer in ends):
         return []  # the recipe has seen to it
     examples = (example for store in job.stores["train"].values() for example in islice(store, _SAMPLED))
-    used = {token for example in examples for part in example.parts for token in part.ids.tolist()}
+    used = {token for example in examples for part in example.parts for token in part.ids[part.ids >= 0].tolist()}
     if job.rewards:  # a prompt need not hold the token that ends its answer
         used.update(eos_ids(model))
     if found := untrained_tokens(model, used - trained, list(job.tokenizer.added_tokens_decoder)):

@@ -78,7 +78,7 @@ def _grown(job: Job, step: int) -> list[Example]:
 
 def _repays_capture(job: Job, network: Network, plan: Plan) -> bool:
     """Graphs keep their memory between passes, so evaluation and sampling need as much again."""
-    if job.recipe.unfreeze or job.balanced or job.steps < _STEPS_THAT_REPAY_CAPTURE:
+    if job.recipe.unfreeze or job.balanced or network.vision or job.steps < _STEPS_THAT_REPAY_CAPTURE:
         return False
     if not (network.causal and network.blocks and isinstance(network.backend, Varlen)):
         return False

@@ -63,6 +63,8 @@ class Places:
     """Before this step's token."""
     run_ends: Tensor
     """At a run's last slot, its end; at the others, its start."""
+    shifts: Tensor
+    """See `Network.shift`."""
 
 
 class Cache:
@@ -113,7 +115,7 @@ class Cache:
 
         # A prompt's last token is read again, as its rows' first step.
         walk = self.states.reading(batch, [len(p) - 1 for p in places], batch.tensor(np.array(holders)))
-        self.network.body(batch.ids, batch.depths, bind, walk)
+        self.network.read(batch, bind, walk)
 
     def _buffers(self, layer: Any, *states: Tensor) -> list[Tensor]:
         if not hasattr(layer, "decoding_cache"):
@@ -127,8 +129,8 @@ class Cache:
         def bind(rule: Rule) -> Attention:
             return _Attention(self.kernel, places, reach_of(rule, places.prompt_counts + places.own_counts))
 
-        depths = (places.prompt_counts + places.own_counts).long()
-        return self.network.body(tokens[None], depths[None], bind, self.states.stepping())[0]
+        positions = (places.prompt_counts + places.own_counts + places.shifts).long()
+        return self.network.body(tokens[None], positions[None], bind, self.states.stepping())[0]
 
 
 class _Attention:

@@ -4,7 +4,7 @@ With the few rows of a decoding step, that rearranging takes a quarter of a matm
 half in float32.
 """
 
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from contextlib import ExitStack, contextmanager
 from functools import partial
 from typing import Any
@@ -20,12 +20,12 @@ _TYPICAL_ROWS = 32
 
 
 @contextmanager
-def prepacked(model: nn.Module) -> Iterator[None]:
-    """Inside, the model's plain linear layers use copies of their weights, and give no gradient."""
+def prepacked(layers: Iterable[nn.Module]) -> Iterator[None]:
+    """Inside, the plain linear layers among these use copies of their weights, and give no gradient."""
     room = _MOST_BYTES
     layer: Any
     with ExitStack() as stack:
-        for layer in model.modules():
+        for layer in layers:
             if type(layer) in (nn.Linear, Conv1D) and _suits(layer) and layer.weight.nbytes <= room:
                 weight = layer.weight.data if type(layer) is nn.Linear else layer.weight.data.T.contiguous()
                 packed = torch.ops.mkldnn._reorder_linear_weight(weight, _TYPICAL_ROWS)

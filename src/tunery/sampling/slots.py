@@ -141,6 +141,7 @@ class _Table:
         self.rules, self.put = rules, network.device.put
         zeros, slots = partial(torch.zeros, device=network.device.torch), seating.slots
         self.tables, self.state = zeros(4, slots, dtype=torch.int32), zeros(3, slots, dtype=torch.int64)
+        self.shifts, self._shift = zeros(slots, dtype=torch.int32), network.shift
         self.own_starts = self.put(torch.arange(slots, dtype=torch.int32) * seating.room)
         # One column more, for what a slot draws after its row has ended.
         self.uniforms, self.logprobs = zeros(2, slots, seating.room + 1)
@@ -155,10 +156,11 @@ class _Table:
             self.state[:, slots] = self.put(torch.tensor([[int(r.prompt[-1]), 0, 1] for r in requests])).T
             uniforms = np.stack([np.resize(request.uniforms(), seating.room + 1) for request in requests])
             self.uniforms[slots] = self.put(torch.from_numpy(uniforms))
+            self.shifts[slots] = self.put(torch.tensor([self._shift(r.prompt) for r in requests]).int())
 
     def step(self, caches: list[Cache]) -> None:
         (tokens, made, alive), (starts, counts, rooms, run_ends) = self.state, self.tables
-        places = Places(starts, counts, self.own_starts, (made * alive).int(), run_ends)
+        places = Places(starts, counts, self.own_starts, (made * alive).int(), run_ends, self.shifts)
         logits = [cache.network.head(cache.step(tokens, places)) for cache in caches]  # type: ignore[operator]
         drawn, logprobs = draw(logits, self.uniforms.gather(1, made[:, None]), self.rules)
         self.ids.scatter_(1, made[:, None], drawn)

@@ -46,6 +46,7 @@ class TreeDecoder:
         self._calls = 0
         self.states = States(network.backend.scan, len(prompts))
         hidden = [self._prefill(prompts[part], part) for part in passes(network, prompts)]
+        self.shifts = np.array([network.shift(prompt) for prompt in prompts])
         for index, buffer in enumerate(self.states.buffers):  # from here on, each row has its own
             self.states.buffers[index] = buffer[self._tensor(owners)]
         self.logits = network.head(torch.cat(hidden))[self._tensor(owners)]
@@ -54,16 +55,13 @@ class TreeDecoder:
         if len(keep) < len(self.owners):
             self._drop_rows(keep)
         depths = self._tensor(self.lengths[self.owners, None] + self.steps)
-        self.steps += 1
-        hidden = self._run(partial(self._bind_step, depths), self.states.stepping(), tokens, depths)
+        positions = depths + self._tensor(self.shifts[self.owners, None])
+        self.steps, self._calls = self.steps + 1, 0
+        hidden = self.network.body(tokens, positions, partial(self._bind_step, depths), self.states.stepping())
         self.logits = self.network.head(hidden[:, 0])
 
     def _tensor(self, array: NDArray[np.generic]) -> Tensor:
         return self.network.device.put(torch.from_numpy(array))
-
-    def _run(self, bind: partial[Attention], walk: Walk, ids: Tensor, depths: Tensor) -> Tensor:
-        self._calls = 0
-        return self.network.body(ids, depths, bind, walk)
 
     def _prefill(self, prompts: Sequence[Ids], part: slice) -> Tensor:
         """Keep these prompts' keys, and return the hidden state of each one's last token."""
@@ -71,7 +69,8 @@ class TreeDecoder:
         places = self._tensor(np.stack([np.resize(branch.places, self.longest) for branch in batch.branches]))
         bind = partial(self._bind_prefill, batch, part, places)
         walk = self.states.reading(batch, [len(prompt) for prompt in prompts], part)
-        hidden = self._run(bind, walk, batch.ids, batch.depths)
+        self._calls = 0
+        hidden = self.network.read(batch, bind, walk)
         return hidden[0, self._tensor(np.array([branch.places[-1] for branch in batch.branches]))]
 
     def _bind_prefill(self, batch: Batch, part: slice, places: Tensor, rule: Rule) -> Attention:
@@ -157,7 +156,7 @@ class TreeDecoder:
         self._compact(self.shared, prompts)
         places = np.empty_like(self.lengths)
         places[prompts] = np.arange(len(prompts))
-        self.lengths = self.lengths[prompts]
+        self.lengths, self.shifts = self.lengths[prompts], self.shifts[prompts]
         self._assign(places[owners])
 
     def _compact(self, cache: list[list[Tensor]], keep: Indices) -> None:

@@ -47,7 +47,8 @@ class Waves:
                 if network.backend.scan == "rows":  # only the model's own cache knows that state
                     stack.enter_context(network.taking(PADDED))
                 if max(request.room for request in requests) >= _PACKING_REPAID_AT:
-                    stack.enter_context(prepacked(network.stock))
+                    # An image's features must not depend on who asked for them first.
+                    stack.enter_context(prepacked(m for m in network.stock.modules() if m not in network.senses))
             for group in self._groups(requests):
                 while group:
                     self.rows = self._fitting(group[:most])

@@ -12,7 +12,7 @@ import torch
 from numpy.typing import ArrayLike
 from torch import Tensor, nn
 
-from tunery.models.attention import Rule, Scoring
+from tunery.models.attention import Rule, Scoring, for_branch
 from tunery.models.batch import Batch, round_up
 
 BLOCK = 96
@@ -49,12 +49,12 @@ class BlockwiseAttention:
 
 
 def _blocks(batch: Batch, dtype: torch.dtype, rule: Rule) -> Iterator[_Block]:
-    for branch in batch.branches:
-        length = len(branch.places)
+    for index, branch in enumerate(batch.branches):
+        length, own = len(branch.places), for_branch(rule, index)
         for start in range(branch.shared, length, BLOCK):
             count = min(BLOCK, length - start)
             depths = torch.arange(start, start + round_up(count, _STEP)).clamp(max=length - 1)
-            allowed = rule(depths[:, None], torch.arange(length)[None]).expand(len(depths), length).numpy()
+            allowed = own(depths[:, None], torch.arange(length)[None]).expand(len(depths), length).cpu().numpy()
             seen = _span(np.any(allowed, axis=0))
             places = branch.places[seen]
             spare = round_up(len(places), _STEP) - len(places)

@@ -17,7 +17,7 @@ from tunery.models.loading.adapter_files import Tensors, read_config, read_weigh
 from tunery.models.loading.adapter_fit import Names, fit_tables, retarget
 from tunery.models.loading.experts import allowing_dropout, named_stacks, reaching_experts
 from tunery.models.loading.locating import ModelRef
-from tunery.models.loading.senses import spare_other_senses
+from tunery.models.loading.senses import Sight, spare_other_senses
 from tunery.models.loading.token_rows import look_rows_up, other_rows
 from tunery.settings.model import Lora
 from tunery.storage.models import ADAPTER_CONFIG
@@ -45,6 +45,7 @@ def add_lora(
     base: ModelRef,
     tokens: list[int],
     saved: dict[str, Any] | None = None,
+    sight: Sight = Sight.NONE,
 ) -> peft.PeftModel:
     """`tokens` are new to the base. Their embeddings train, or they could not be learned."""
     names = {module: name for name, module in model.named_modules()}
@@ -108,7 +109,7 @@ def add_lora(
     )
     if saved and model.config.model_type in _MAMBAS:  # the first release left their layers to PEFT
         config.target_modules = set(saved["target_modules"])
-    spare_other_senses(model, config, saved)
+    spare_other_senses(model, config, saved, sight)
     try:
         with reaching_experts(model, config, saved):
             wrapped = peft.get_peft_model(model, config)

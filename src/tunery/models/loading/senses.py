@@ -1,27 +1,77 @@
-"""A multimodal model's image and audio layers, which text gives no gradient."""
+"""A multimodal model's image and audio layers, and which of them train."""
 
 import re
+from enum import Enum, auto
 from typing import Any
 
 from torch import nn
+
+_PROJECTOR = re.compile(r"\.(multi_modal_projector|connector|embed_vision|merger|deepstack_merger_list\.\d+)$")
+
+
+class Sight(Enum):
+    """The image layers that train."""
+
+    NONE = auto()
+    PROJECTOR = auto()
+    TOWER = auto()
+    """And the projector."""
 
 
 def other_senses(model: nn.Module) -> dict[str, nn.Module]:
     return {
         f"{path}.{name}".lstrip("."): layer
         for path, body in model.named_modules()
-        if "language_model" in dict(body.named_children())
+        if {"language_model", "text_model"} & dict(body.named_children()).keys()
         for name, layer in body.named_children()
-        if re.search("vision|visual|audio|multi_modal", name)
+        if re.search("vision|visual|audio|multi_modal|connector", name)
     }
 
 
-def spare_other_senses(model: nn.Module, config: Any, saved: dict[str, Any] | None) -> None:
-    """Keep an adapter's `config` off them, unless it goes on from one, `saved`, that was put on them too.
+def sense_layers(model: nn.Module) -> set[nn.Module]:
+    return {layer for sense in other_senses(model).values() for layer in sense.modules()}
 
-    Their layers are often named as the language model's, and Gemma 4's cannot take an adapter.
+
+def projectors(model: nn.Module) -> dict[str, nn.Module]:
+    """The layers that turn the tower's output into embeddings. Qwen's lie inside its tower."""
+    return {
+        name: layer
+        for path, sense in other_senses(model).items()
+        for name, layer in sense.named_modules(prefix=path)
+        if _PROJECTOR.search(f".{name}") and "audio" not in path
+    }
+
+
+def resting(model: nn.Module, sight: Sight) -> dict[str, nn.Module]:
+    """The largest layers that hold nothing which trains."""
+    senses = other_senses(model)
+    if sight is Sight.TOWER:
+        return {name: layer for name, layer in senses.items() if "audio" in name}
+    trained = set(projectors(model).values()) if sight is Sight.PROJECTOR else set()
+    found = {}
+    while senses:
+        name, layer = senses.popitem()
+        if trained.isdisjoint(layer.modules()):
+            found[name] = layer
+        elif layer not in trained:
+            senses |= {f"{name}.{own}": child for own, child in layer.named_children()}
+    return dict(reversed(found.items()))
+
+
+def spare_other_senses(model: nn.Module, config: Any, saved: dict[str, Any] | None, sight: Sight) -> None:
+    """Keep an adapter's `config` off the layers that rest, unless it goes on from one that is `saved`.
+
+    They are often named as the language model's, and Gemma 4's cannot take an adapter.
     """
-    senses = [rf"{re.escape(name)}(\..*)?" for name in other_senses(model)]
-    if senses and (not saved or isinstance(saved.get("exclude_modules"), str)):
+    if saved and other_senses(model):
+        config.exclude_modules, config.modules_to_save = (
+            saved.get(key) for key in ("exclude_modules", "modules_to_save")
+        )
+        return
+    if senses := [rf"{re.escape(name)}(\..*)?" for name in resting(model, sight)]:
         others = [rf"(.*\.)?{re.escape(name)}" for name in sorted(config.exclude_modules or ())]
         config.exclude_modules = "|".join([*senses, *others])
+    if sight is not Sight.NONE and config.target_modules == "all-linear":
+        for name, layer in projectors(model).items():  # Gemma 3's is a bare matrix, so it trains in full
+            if not any(isinstance(part, nn.Linear) for part in layer.modules()):
+                config.modules_to_save = [*(config.modules_to_save or ()), name]

@@ -16,6 +16,9 @@ from tunery.models.loading.pretrained import fit_vocabulary, load_model
 from tunery.models.loading.quantized import stays_in_4_bits
 from tunery.models.networks.network import LanguageNetwork, N, Network
 from tunery.models.networks.predictions import Predictions
+from tunery.models.vision.cache import TowerCache
+from tunery.models.vision.features import Features
+from tunery.models.vision.inputs import Vision
 from tunery.models.weights.masters import Weights, gathered
 
 
@@ -34,6 +37,14 @@ def load_frozen(ref: ModelRef, kind: type[N], device: Device, tokenizer: Tokeniz
     return frozen(kind(model, device))
 
 
+def lend_images(policy: Network, other: Network, same_tower: bool) -> None:
+    """Let a frozen network read the policy's images. One that starts with the `same_tower` shares its cache."""
+    if vision := policy.vision:
+        own = vision.features
+        cache = own.cache if same_tower and own.cache else TowerCache(own.room)
+        other.vision = Vision(Features(other.trunk, other.device, own.album, own.room, cache), vision.sample)
+
+
 class Reference:
     """The model that the run started from.
 
@@ -44,6 +55,8 @@ class Reference:
         assert base
         self._adapters = [module for module in policy.modules() if hasattr(module, "_disable_adapters")]
         self._network = None if self._adapters else load_frozen(base, type(policy), policy.device, tokenizer)
+        if self._network:
+            lend_images(policy, self._network, same_tower=True)
         self._start = _StartingAdapter(policy, base) if base.continued else None
 
     @torch.no_grad()
@@ -120,7 +133,8 @@ class Snapshot:
     """The policy as it was at the last `take`. It shares the weights that do not train."""
 
     def __init__(self, policy: LanguageNetwork) -> None:
-        shared = [policy.device, *(p for p in policy.parameters() if not p.requires_grad)]
+        shared: list[object] = [policy.device, *(p for p in policy.parameters() if not p.requires_grad)]
+        shared += [policy.vision.features.album] if policy.vision else []
         self.network = copy.deepcopy(policy, {id(part): part for part in shared} | {id(policy.master_of): {}})
         self._own = {name: p for name, p in self.network.named_parameters() if p.requires_grad}
         frozen(self.network)

@@ -1,7 +1,7 @@
 """A `transformers` model as objectives see it: batches in, predictions out, on any backend."""
 
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import contextmanager, nullcontext
 from dataclasses import replace
 from functools import partial
 from typing import Any, ClassVar, Self, TypeVar
@@ -12,7 +12,8 @@ from torch import nn
 from transformers import PreTrainedConfig, PreTrainedModel
 from transformers.modeling_layers import GradientCheckpointingLayer
 
-from tunery.core.types import Example, T
+from tunery.core.images import image_keys
+from tunery.core.types import Example, Ids, T
 from tunery.devices.device import Device
 from tunery.models import attention
 from tunery.models.backends import PADDED, Backend, Varlen
@@ -25,11 +26,13 @@ from tunery.models.kernels.varlen import VarlenLayout
 from tunery.models.loading.dropout import has_dropout
 from tunery.models.loading.locating import ModelRef
 from tunery.models.loading.pretrained import load_model, outline_of
+from tunery.models.loading.senses import sense_layers
 from tunery.models.networks.predictions import Predictions
 from tunery.models.recurrent.mixers import Walk, find_mixers, mixer_forwards, walking
 from tunery.models.recurrent.tree import Tree
 from tunery.models.rope import Rope
 from tunery.models.text_only import text_only
+from tunery.models.vision.inputs import Vision
 from tunery.models.weights.masters import Weights
 
 TOLERANCE = {"fp32": (1e-4, 1e-3), "fp16": (1e-2, 0.1), "bf16": (3e-2, 0.25)}
@@ -68,7 +71,13 @@ class Network(nn.Module):
         """Layers whose training mode would break the laws. Their weights train like any others."""
         self.alone = False
         """Whether each example needs a pass of its own, as others beside it would change its result."""
-        self.blocks: list[Any] = [m for m in model.modules() if isinstance(m, GradientCheckpointingLayer)]
+        self.vision: Vision | None = None
+        """Set if the job has images."""
+        self.senses = sense_layers(model)
+        """The image and audio layers. They keep their own code on every backend."""
+        blocks = [m for m in model.modules() if isinstance(m, GradientCheckpointingLayer)]
+        self.blocks: list[Any] = [block for block in blocks if block not in self.senses]
+        self._tower_blocks: list[Any] = [block for block in blocks if block in self.senses]
         self.rope = Rope(self.stock, self.blocks)
         self.mixers = find_mixers(self.stock)
         """The layers that carry state from token to token."""
@@ -103,6 +112,15 @@ class Network(nn.Module):
         return model.get_base_model() if hasattr(model, "get_base_model") else model
 
     @property
+    def trunk(self) -> nn.Module:
+        """The model without its head. Llama 4's classes give themselves as their `base_model`."""
+        model = self.stock
+        if model.base_model is not model:
+            return model.base_model
+        embeddings = model.get_input_embeddings()
+        return [m for m in model.modules() if isinstance(m, PreTrainedModel) and embeddings in m.modules()][-1]
+
+    @property
     def float32_layers(self) -> frozenset[str]:
         """The layers that the model's authors keep out of a 16-bit type."""
         loose = self.stock._keep_in_fp32_modules if self.device.precision == "fp16" else None
@@ -114,7 +132,9 @@ class Network(nn.Module):
 
     def take(self, backend: Backend) -> None:
         self.backend = backend
-        self.stock.config._attn_implementation = attention.NAME if backend.packed else self._stock_attention
+        config, name = self.stock.config, attention.NAME if backend.packed else self._stock_attention
+        towers = dict.fromkeys(config.sub_configs.keys() & {"vision_config"}, self._stock_attention)
+        config._attn_implementation = dict.fromkeys(["", *config.sub_configs], name) | towers
         for restore in self._restorers:
             restore()
         forwards = self._replacements(backend) if backend.packed else {}
@@ -128,7 +148,9 @@ class Network(nn.Module):
     def _replacements(self, backend: Backend) -> dict[nn.Module, Forward]:
         key = backend.compiled, backend.whole_graphs, backend.wide, backend.scan
         if key not in self._forwards:
-            forwards = lean_forwards(self.model, backend.compiled) | mixer_forwards(self.mixers, backend.scan)
+            lean = lean_forwards(self.model, backend.compiled)
+            forwards = {layer: forward for layer, forward in lean.items() if layer not in self.senses}
+            forwards |= mixer_forwards(self.mixers, backend.scan)
             if backend.compiled:
                 whole = backend.whole_graphs and not self.mixers  # a scan's shapes follow the tree
                 run = CompiledBlocks(whole, TOLERANCE[self.device.precision][0], self.dropout)
@@ -165,8 +187,11 @@ class Network(nn.Module):
             self.train(before)
 
     def checkpoint_layers(self, count: int, offload: bool = False) -> None:
-        """The first `count` blocks keep only their input, and run again in the backward pass."""
-        for index, block in enumerate(self.blocks):
+        """The first `count` blocks keep only their input, and run again in the backward pass.
+
+        If any do, so do a vision tower's.
+        """
+        for index, block in [*enumerate(self.blocks), *((0, block) for block in self._tower_blocks)]:
             block.gradient_checkpointing = index < count
             block._gradient_checkpointing_func = partial(checkpointed, offload)
 
@@ -182,6 +207,8 @@ class Network(nn.Module):
         batch.layout = self.backend.lay_out(batch, self.device, self.causal, torch.is_grad_enabled())
         if batch.layout:
             _ = batch.ids, batch.depths  # copied now, which may be while the step before runs
+        if self.vision:
+            self.vision.features.prefetch(image_keys(np.concatenate(batch.inputs)))
         return batch
 
     def run(self, module: nn.Module, batch: Batch, **inputs: object) -> Any:
@@ -190,34 +217,56 @@ class Network(nn.Module):
             if not self.backend.packed:
                 padding = getattr(self.stock.config.get_text_config(), "pad_token_id", None) or 0
                 mask = batch.padded([np.ones_like(ids) for ids in batch.inputs])
-                return module(
-                    input_ids=batch.padded(batch.inputs, max(padding, 0)), attention_mask=mask, **inputs
-                )
+                ids = self.plain(batch.padded(batch.inputs, max(padding, 0)))
+                if not (self.vision and batch.has_images):
+                    return module(input_ids=ids, attention_mask=mask, **inputs)
+                try:
+                    return module(input_ids=ids, attention_mask=mask, **self.vision.padded(batch), **inputs)
+                finally:
+                    self.vision.body.rope_deltas = None  # Qwen would add them to the next prompt's positions
             assert batch.layout
-            inputs = {"position_ids": batch.depths, **inputs}
-            with walking(Tree(batch, self.backend.scan)):
-                return _packed(module, batch.ids, batch.layout.bind, **inputs)
+            return self._packed(module, batch, batch.layout.bind, Tree(batch, self.backend.scan), **inputs)
+
+    def plain(self, ids: torch.Tensor) -> torch.Tensor:
+        """Ids as the stock model takes them."""
+        return self.vision.plain(ids) if self.vision else ids
+
+    def shift(self, ids: Ids) -> int:
+        """The position of each token that follows these, less its depth."""
+        return self.vision.shift(ids) if self.vision else 0
+
+    def _packed(
+        self, module: nn.Module, batch: Batch, bind: attention.Bind, walk: Walk | None, **inputs: object
+    ) -> Any:
+        inputs = {"position_ids": batch.depths, **inputs}
+        if self.vision and batch.has_images:
+            inputs |= self.vision.packed(batch)
+        with walking(walk), nullcontext() if batch.has_images else text_only(module):
+            return _attending(module, self.plain(batch.ids), bind, **inputs)
+
+    def read(self, batch: Batch, bind: attention.Bind, walk: Walk | None) -> torch.Tensor:
+        """A decoder's last hidden states for a tree of prompts."""
+        return self._packed(self.trunk, batch, bind, walk, use_cache=False)[0]
 
     def body(
-        self, ids: torch.Tensor, depths: torch.Tensor, bind: attention.Bind, walk: Walk | None = None
+        self, ids: torch.Tensor, positions: torch.Tensor, bind: attention.Bind, walk: Walk | None = None
     ) -> torch.Tensor:
-        """A decoder's last hidden states for packed tokens."""
-        with walking(walk):
-            return _packed(_body_of(self.stock), ids, bind, position_ids=depths, use_cache=False)[0]
+        """The same for packed tokens of text."""
+        with walking(walk), text_only(trunk := self.trunk):
+            return _attending(trunk, self.plain(ids), bind, position_ids=positions, use_cache=False)[0]
 
     def states(self, batch: Batch) -> torch.Tensor:
         """A decoder's last hidden states: [1, tokens, hidden], or [parts, longest, hidden] when padded."""
         checkpointing = any(block.gradient_checkpointing for block in self.blocks)
-        # A graph knows nothing of rotary scales, and a pass that long is not bound by its launches.
-        replayable = torch.is_grad_enabled() and not checkpointing and not any(batch.scales)
+        replayable = torch.is_grad_enabled() and not checkpointing and _suits_a_graph(batch)
         if self.graphs and self.backend.captured and replayable and isinstance(batch.layout, VarlenLayout):
             return self.graphs.run(self._body_on, batch.ids, batch.depths, batch.layout)
-        return self.run(_body_of(self.stock), batch, use_cache=False)[0]
+        return self.run(self.trunk, batch, use_cache=False)[0]
 
     def capture(self, batch: Batch) -> None:
         """Record the graphs of this batch's shape ahead of its pass."""
         assert self.graphs and isinstance(batch.layout, VarlenLayout)
-        if not any(batch.scales):
+        if _suits_a_graph(batch):
             self.graphs.record(self._body_on, batch.ids, batch.depths, batch.layout)
 
     def drop_graphs(self) -> None:
@@ -232,16 +281,13 @@ class Network(nn.Module):
         raise NotImplementedError
 
 
-def _body_of(model: PreTrainedModel) -> nn.Module:
-    """The model without its head. Llama 4's classes give themselves as their `base_model`."""
-    if model.base_model is not model:
-        return model.base_model
-    embeddings = model.get_input_embeddings()
-    return [m for m in model.modules() if isinstance(m, PreTrainedModel) and embeddings in m.modules()][-1]
+def _suits_a_graph(batch: Batch) -> bool:
+    """A graph knows nothing of rotary scales or images, and a pass with either is not bound by launches."""
+    return not any(batch.scales) and not batch.has_images
 
 
-def _packed(module: nn.Module, ids: torch.Tensor, bind: attention.Bind, **inputs: object) -> Any:
-    with attention.attending(bind), text_only(module):
+def _attending(module: nn.Module, ids: torch.Tensor, bind: attention.Bind, **inputs: object) -> Any:
+    with attention.attending(bind):
         return module(input_ids=ids, attention_mask=torch.ones_like(ids), **inputs)
 
 

@@ -7,13 +7,13 @@ from torch import nn
 
 from tunery.core.console import warn
 from tunery.core.errors import SettingError
-from tunery.models.loading.senses import other_senses
+from tunery.models.loading.senses import Sight, resting
 from tunery.settings.optimizing import Optimizing
 
 
-def freeze(model: nn.Module, settings: Optimizing) -> None:
+def freeze(model: nn.Module, settings: Optimizing, sight: Sight) -> None:
     """Freeze what never trains. What thaws later needs its master and its memory from the start."""
-    for layer in other_senses(model).values():  # they would only decay, and fill the optimizer
+    for layer in resting(model, sight).values():  # unused, they would still decay and fill the optimizer
         layer.requires_grad_(False)
     for pattern in settings.freeze:
         if not any(parameter.requires_grad for parameter in _matching(model, [pattern], "freeze")):

@@ -1,0 +1,1 @@
+"""Images in a pass: their features, their positions, and who sees whom."""

@@ -1,0 +1,54 @@
+"""What a frozen vision tower has made of each image, kept in the host's memory."""
+
+from collections import OrderedDict
+from typing import NamedTuple, Self
+
+from torch import Tensor
+
+_RECENT_SHARE = 0.25
+
+
+class Encoded(NamedTuple):
+    """An image as it reaches the projector."""
+
+    calls: list[tuple[str, Tensor]]
+    """Each projector's name and input."""
+    order: Tensor
+    """[levels, placeholders]: which row of their joined outputs each feature is."""
+
+    @property
+    def nbytes(self) -> int:
+        return sum(states.nbytes for _, states in self.calls) + self.order.nbytes
+
+
+class TowerCache:
+    """Epochs pass over all images, so evicting the oldest would keep none until its next turn.
+
+    The first to come stay for the run. The rest take turns in a smaller part, which serves a step's passes.
+    """
+
+    def __init__(self, room: float) -> None:
+        self._staying: dict[int, Encoded] = {}
+        self._recent: OrderedDict[int, Encoded] = OrderedDict()
+        self._staying_room, self._recent_room = (1 - _RECENT_SHARE) * room, _RECENT_SHARE * room
+
+    def __deepcopy__(self, _: object) -> Self:
+        return self
+
+    def __contains__(self, key: int) -> bool:
+        return key in self._staying or key in self._recent
+
+    def get(self, key: int) -> Encoded | None:
+        if key in self._recent:
+            self._recent.move_to_end(key)
+        return self._staying.get(key) or self._recent.get(key)
+
+    def put(self, key: int, encoded: Encoded) -> None:
+        if encoded.nbytes <= self._staying_room:
+            self._staying[key] = encoded
+            self._staying_room -= encoded.nbytes
+            return
+        self._recent[key] = encoded
+        self._recent_room -= encoded.nbytes
+        while self._recent_room < 0:
+            self._recent_room += self._recent.popitem(last=False)[1].nbytes

@@ -1,0 +1,106 @@
+"""From an image's key to the embeddings that take the place of its placeholders.
+
+Images go through the tower one at a time, so an image's features do not depend on its neighbours, nor on
+whether they come from the cache.
+"""
+
+from collections.abc import Iterable, Sequence
+from contextlib import ExitStack
+from functools import partial
+from inspect import signature
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from transformers.modeling_outputs import BaseModelOutputWithPooling
+
+from tunery.core.images import Album
+from tunery.devices.device import Device
+from tunery.models.loading.senses import projectors
+from tunery.models.vision.cache import Encoded, TowerCache
+
+GRID = "image_grid_thw"
+
+
+class Features:
+    """`body` is the model without its head. Without a `cache`, the tower trains."""
+
+    def __init__(self, body: Any, device: Device, album: Album, room: float, cache: TowerCache | None) -> None:
+        self.body, self.device, self.album, self.room, self.cache = body, device, album, room, cache
+        self._projectors = projectors(body)
+        self._grids: dict[int, Tensor] = {}
+        self._listed: bool | None = None
+        """Whether the model takes a list of each image's features, rather than one tensor."""
+
+    def prefetch(self, keys: Iterable[int]) -> None:
+        self.album.prefetch(key for key in keys if self.cache is None or key not in self.cache)
+
+    def grid(self, key: int) -> Tensor:
+        """[1, 3]: the image's frames, rows and columns of patches, for models that count positions so."""
+        return self._grids[key] if key in self._grids else self.album.inputs(key)[GRID]
+
+    def of(self, keys: Sequence[int]) -> BaseModelOutputWithPooling:
+        """As the model's own `get_image_features` would give them. An image that comes twice is run once."""
+        found = {key: self._levels(key) for key in dict.fromkeys(keys)}
+        first, *deeper = ([*level] for level in zip(*(found[key] for key in keys), strict=True))
+        output = BaseModelOutputWithPooling(pooler_output=first if self._listed else torch.cat(first)[None])
+        output.deepstack_features = deeper
+        return output
+
+    def _levels(self, key: int) -> Tensor:
+        """[levels, placeholders, hidden]. Qwen3-VL adds a further level to each of its first layers' output."""
+        if self.cache is None:
+            return self._stock(key)
+        encoded = self.cache.get(key) if self._listed is not None else None
+        if encoded is None:
+            if (encoded := self._record(key)) is None:
+                self.cache = None  # what the model does after its projector cannot be done without the tower
+                return self._stock(key)
+            self.cache.put(key, encoded)
+        outputs = [self._projectors[name](self.device.put(states)) for name, states in encoded.calls]
+        return _rows(outputs)[self.device.put(encoded.order)]
+
+    def _stock(self, key: int) -> Tensor:
+        given, wanted = self.album.inputs(key), signature(self.body.get_image_features).parameters
+        if GRID in given:
+            self._grids[key] = given[GRID]
+        inputs = {
+            name: self.device.put(value.to(self.device.dtype) if value.is_floating_point() else value)
+            for name, value in given.items()
+            if name in wanted
+        }
+        output = self.body.get_image_features(**inputs, return_dict=True)
+        self._listed = not isinstance(output.pooler_output, Tensor)
+        return torch.stack([_rows(level) for level in (output.pooler_output, *output.get("deepstack_features", ()))])
+
+    @torch.no_grad()
+    def _record(self, key: int) -> Encoded | None:
+        """None unless the features are the projectors' rows, in some order."""
+        calls: list[tuple[str, Tensor]] = []
+        outputs: list[Tensor] = []
+
+        def note(name: str, _: nn.Module, args: tuple[Tensor, ...], kwargs: dict[str, Tensor], made: Tensor) -> None:
+            calls.extend((name, states.cpu()) for states in (*args, *kwargs.values()))
+            outputs.append(made)
+
+        with ExitStack() as stack:
+            for name, layer in self._projectors.items():
+                stack.enter_context(layer.register_forward_hook(partial(note, name), with_kwargs=True))
+                stack.callback(layer.train, layer.training)
+                layer.eval()  # or an adapter's dropout would draw numbers only when the cache lacks the image
+            levels = self._stock(key)
+        if not outputs or len(calls) != len(outputs) or any(x.shape[-1] != levels.shape[-1] for x in outputs):
+            return None
+        rows = _rows(outputs)
+        digests, places = _digests(rows).sort()
+        order = places[torch.searchsorted(digests, _digests(levels)).clamp(max=len(rows) - 1)]
+        return Encoded(calls, order.cpu()) if torch.equal(rows[order], levels) else None
+
+
+def _rows(features: Iterable[Tensor]) -> Tensor:
+    return torch.cat([part.reshape(-1, part.shape[-1]) for part in features])
+
+
+def _digests(rows: Tensor) -> Tensor:
+    bits = rows.view(torch.int16).long()
+    return (bits * torch.arange(1, bits.shape[-1] + 1, device=bits.device) ** 3).sum(-1)

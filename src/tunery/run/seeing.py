@@ -1,0 +1,51 @@
+"""Giving a network the images of its job."""
+
+from itertools import chain
+
+from tunery.core.errors import ModelError, SettingError
+from tunery.core.images import Album, images_in
+from tunery.core.types import Ids
+from tunery.devices import host
+from tunery.models.loading.senses import Sight, resting
+from tunery.models.networks.network import Network
+from tunery.models.vision.cache import TowerCache
+from tunery.models.vision.features import Features
+from tunery.models.vision.inputs import Vision, obstacle
+from tunery.run.job import Job
+
+_CACHE_SHARE = 0.25
+"""Of the host's free memory."""
+
+
+def sight(job: Job) -> Sight:
+    if not any(store.images for store in job.stores["train"].values()):
+        return Sight.NONE
+    return Sight.TOWER if job.recipe.train_vision else Sight.PROJECTOR
+
+
+def show_images(job: Job, network: Network) -> None:
+    if job.album:
+        stores = (store for found in job.stores.values() for store in found.values() if store.images)
+        parts = (part for example in chain.from_iterable(stores) for part in example.parts)
+        sample = next(part.ids for part in parts if part.ids.min() < 0)
+        trains = sight(job) if network.training else Sight.NONE
+        open_eyes(network, job.album, sample, trains, job.recipe.memory)
+
+
+def open_eyes(network: Network, album: Album, sample: Ids, trains: Sight, memory: float | None) -> None:
+    """`sample` holds an image, and `memory` is the setting."""
+    device = network.device
+    if reason := obstacle(network.trunk):
+        raise ModelError(
+            f"model: {type(network.stock).__name__} {reason}, so tunery cannot give it images. "
+            "Choose another model, such as Qwen3.5, Gemma 3 or SmolVLM."
+        )
+    if device.fixed_shapes:
+        raise SettingError(f"device: images do not run on {device.kind}. Choose another --device.")
+    free = host.free_memory() / device.team.neighbours
+    room = _CACHE_SHARE * (min(free, memory or free) if device.kind == "cpu" else free)
+    features = Features(network.trunk, device, album, room, None if trains is Sight.TOWER else TowerCache(room))
+    network.vision = Vision(features, sample[: images_in(sample)[0].places[-1] + 2])
+    # With dropout, what the cache holds would not be what the tower gives.
+    network.in_eval_mode += [x for layer in resting(network.model, trains).values() for x in layer.modules()]
+    network.train(network.training)
