@@ -18,14 +18,14 @@ def run_tunery(recipe: dict, job: dict) -> None:
     report(**{key: [event.get(key) for event in events] for key in ("loss", "seconds", "length")})
 
 
-def run_trl(trl_trainer, job: dict, micro_batch: int, attention: str) -> None:
+def run_trl(trl_trainer, job: dict, micro_batch: int, attention: str, auto_class="AutoModelForCausalLM") -> None:
     import torch
     import transformers
 
     from tunery.devices.accelerators import open_device
 
     device, timer = open_device(), step_timer()
-    model = transformers.AutoModelForCausalLM.from_pretrained(
+    model = getattr(transformers, auto_class).from_pretrained(
         job["model"], dtype=torch.float32, attn_implementation=attention
     )
     with tempfile.TemporaryDirectory() as folder:
@@ -45,7 +45,7 @@ def run_trl(trl_trainer, job: dict, micro_batch: int, attention: str) -> None:
             "report_to": "none",
         }
         trainer = trl_trainer(job, model, arguments)
-        if trainer.ref_model is not None:  # frozen, so it needs no float32 copy; tunery's has none either
+        if getattr(trainer, "ref_model", None) is not None:  # frozen, so it needs no float32 copy; tunery's has none either
             for parameter in trainer.ref_model.parameters():
                 parameter.data = parameter.data.to(device.dtype)
         trainer.add_callback(timer)
