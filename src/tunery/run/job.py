@@ -154,8 +154,8 @@ def _store(job: Resolved, rows: Opened, evaluation: bool = False) -> Store:
 
 def _unseen(job: Resolved, name: str) -> SettingError:
     return SettingError(
-        f"{name} has images, which {job.recipe.method} cannot take with this model. Use sft, dpo or grpo on a "
-        "vision-language model, or remove them (a `format` function can)."
+        f"{name} has images, which {job.recipe.method} cannot take with this model. Use sft, dpo or grpo on "
+        "a vision-language model, or remove them (a `format` function can)."
     )
 
 
@@ -175,8 +175,8 @@ def warn_of_changed_data(job: Job) -> None:
             changed = True
         if changed:
             warn(
-                f"{source.path}{', or an image that it names,' * bool(store.account.images)} has changed since "
-                "the run began. The run goes on with its own copy of the "
+                f"{source.path}{', or an image that it names,' * bool(store.account.images)} has changed "
+                "since the run began. The run goes on with its own copy of the "
                 "old data; to train on the new, start a new run with this one as --model."
             )
 

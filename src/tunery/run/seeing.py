@@ -18,7 +18,7 @@ _CACHE_SHARE = 0.25
 
 
 def sight(job: Job) -> Sight:
-    if not any(store.images for store in job.stores["train"].values()):
+    if not any(store.account.images for store in job.stores["train"].values()):
         return Sight.NONE
     return Sight.TOWER if job.recipe.train_vision else Sight.PROJECTOR
 

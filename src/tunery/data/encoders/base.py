@@ -67,7 +67,7 @@ class RowEncoder(BaseEncoder, Generic[T]):
         with collecting() as notes:
             for row in rows:
                 try:
-                    found = self._read(row, images) if isinstance(row, Row) else row
+                    found = self._read_with(images, row) if isinstance(row, Row) else row
                 except RowDropped as reason:
                     found = Dropped(row.file, row.line, str(reason))
                 except RowError as error:
@@ -83,7 +83,7 @@ class RowEncoder(BaseEncoder, Generic[T]):
                 outcomes[place] = replace(outcomes[place], notices=reasons)
         return list(map(_with_images_named, outcomes)) if images and images.count else outcomes
 
-    def _read(self, row: Row, images: Received | None) -> T | Dropped:
+    def _read_with(self, images: Received | None, row: Row) -> T | Dropped:
         if images is None:
             return self.read(row)
         with taking(RowIntake(images, row.file)):

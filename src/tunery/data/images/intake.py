@@ -15,7 +15,7 @@ from tunery.data.images.decoding import as_file, measure
 from tunery.data.images.processor import Processor
 from tunery.data.images.sources import Named, download, key_of, read_data_uri, read_file
 from tunery.data.schema.images import MARK, OPENING, TAG, mark
-from tunery.data.schema.messages import RowError
+from tunery.data.schema.messages import ChatMessage, RowError
 
 
 class Received:
@@ -104,12 +104,13 @@ class RowIntake:
             shown = "" if inline else f" {str(name)!r:.200}"
             raise RowError(f"the image{shown} in '{field}' cannot be used: {error}") from error
 
-    def check(self, text: str) -> None:
+    def check(self, message: ChatMessage) -> None:
+        text = message.text
         if OPENING in text and any(
             not self.received.has_image(int(key, 16)) for key, *_ in MARK.findall(text)
         ):
             raise RowError("the text holds U+FDD0, which is no character. Remove it.")
-        if not self.used and self.received.expected and TAG in text:
+        if not self.used and self.received.expected and TAG in text and message.role != "assistant":
             raise RowError(f"the text has an {TAG} mark, and the row has no image. Give one, or remove it.")
         for token in self.received.processor.tokens if self.used or self.received.expected else ():
             if token in text:
@@ -126,5 +127,5 @@ class Glance:
         self.received.expected = True
         return mark(0, 1, 1)
 
-    def check(self, text: str) -> None:
+    def check(self, message: ChatMessage) -> None:
         pass

@@ -31,7 +31,7 @@ class Intake(Protocol):
     def take(self, image: object, field: str) -> str:
         """The mark of a path, an address, bytes or a PIL image."""
 
-    def check(self, text: str) -> None:
+    def check(self, message: ChatMessage) -> None:
         """Refuse a text that would pass for an image."""
 
 
@@ -92,16 +92,7 @@ def with_images(chat: list[ChatMessage], cells: Cells) -> list[ChatMessage]:
             raise RowError(
                 "an answer holds an image, and a model can only write text. Move it to a question."
             )
-        if (
-            said.role != "assistant"
-            and TAG in said.text
-            and OPENING not in asked
-            and cells.columns(["images"])
-        ):
-            raise RowError(
-                f"the text has an {TAG} mark, and '{name}' is empty. Give the image, or remove it."
-            )
-        intake.check(said.text)
+        intake.check(said)
     return chat
 
 

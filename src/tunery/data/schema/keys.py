@@ -81,9 +81,9 @@ def refuse_media(fields: Mapping[str, Any], prefix: str = "", but: Collection[st
             and not isinstance(value, int | float)
         ):
             raise RowError(
-                f"'{prefix}{name}' holds images, audio or video that cannot be trained on. Images belong in a "
-                "question's parts or in one column of the row. If the text stands without them, remove it "
-                "(a `format` function can)."
+                f"'{prefix}{name}' holds images, audio or video that cannot be trained on. Images belong "
+                "in a question's parts or in one column of the row. If the text stands without them, remove "
+                "it (a `format` function can)."
             )
 
 

@@ -62,10 +62,10 @@ class Account:
             self.trained_tokens = 0
 
     def summary(self) -> str:
+        images = f"{_count(self.images, 'image')}, " if self.images else ""
         text = (
             f"{self.name}: {self.shape}. Kept {self.kept:,} of {_count(self.rows, 'row')}: "
-            f"{_count(self.examples, 'example')}, {_count(self.images, 'image') + ', ' if self.images else ''}"
-            f"{_count(self.tokens, 'token')}"
+            f"{_count(self.examples, 'example')}, {images}{_count(self.tokens, 'token')}"
         )
         text += f", {self.trained_tokens:,} of them trained." if self.trained_tokens else "."
         if self.cut:

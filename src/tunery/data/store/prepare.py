@@ -77,7 +77,7 @@ def prepare(opened: Opened, encoder: Encoder, *, bad_rows: BadRows) -> Store:
 
     key = [digest, Format(opened.source).digest(opened), encoder.fingerprint(), bad_rows]
     store = cached(key, opened.name, files, write)
-    # Only a store knows which image files its rows name. If they have changed, what they now hold joins the key.
+    # Only a store knows which image files its rows name. If they changed, their content joins the key.
     while not written and (changed := store.changed_images(files)):
         key.append(changed)
         store = cached(key, opened.name, files, write)
