@@ -46,9 +46,10 @@ def test_packed_equals_one_example_at_a_time_through_the_stock_model(engine, set
     network, backend = rig.network, rig.network.backend
     kind = network.stock.config.model_type
     assert backend.packed == (network.fast and kind != "mamba" and not network.device.fixed_shapes)
-    if backend.packed and kind != "gemma2":  # whose soft cap no fused kernel has
+    two_way = network.vision and network.vision.two_way
+    if backend.packed and kind != "gemma2" and not two_way:  # no fused kernel has a soft cap, or that mask
         assert isinstance(backend, Varlen) == (engine == "gpu_code" or DEVICE == "cuda")
-        capturable = network.causal and not (rig.job.balanced or network.mixers)
+        capturable = network.causal and not (rig.job.balanced or network.mixers or network.vision)
         assert backend.captured == (engine == "gpu_code" and capturable)
         assert not network.refused
     packed = rig.gradient(micro_batch_tokens=10**6)

@@ -18,14 +18,14 @@ _CACHE_SHARE = 0.25
 
 
 def sight(job: Job) -> Sight:
-    if not any(store.images for store in job.stores["train"].values()):
+    if not any(store.account.images for store in job.stores["train"].values()):
         return Sight.NONE
     return Sight.TOWER if job.recipe.train_vision else Sight.PROJECTOR
 
 
 def show_images(job: Job, network: Network) -> None:
     if job.album:
-        stores = (store for found in job.stores.values() for store in found.values() if store.images)
+        stores = (store for found in job.stores.values() for store in found.values() if store.account.images)
         parts = (part for example in chain.from_iterable(stores) for part in example.parts)
         sample = next(part.ids for part in parts if part.ids.min() < 0)
         trains = sight(job) if network.training else Sight.NONE

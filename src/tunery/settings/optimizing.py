@@ -5,7 +5,7 @@ from typing import Annotated, Literal
 from pydantic import Field, NonNegativeFloat, PositiveFloat, PositiveInt
 
 from tunery.settings.base import Fraction, Many, Section
-from tunery.settings.scopes import Adjustable, Always, InTraining, Needs, OfLearning
+from tunery.settings.scopes import Adjustable, Always, InTraining, Needs, OfLearning, OfModel
 
 
 class Seeded(Section):
@@ -40,6 +40,8 @@ class Optimizing(Seeded):
     """adamw8bit keeps AdamW's state in a quarter of the memory."""
     balancing_loss: Annotated[Adjustable[NonNegativeFloat], Needs.TRAINING | Needs.ADAMW] = 0
     """The weight of the loss that spreads tokens over a model's experts, such as 0.001."""
+    train_vision: Annotated[OfModel[bool], Needs.TRAINING | Needs.IMAGES] = False
+    """Train the vision tower too. Default: only the language model and the projector learn from images."""
     freeze: InTraining[OfLearning[Many[str]]] = []
     """Weights that do not train, by name or pattern, such as wte or 'h.[0-3]'."""
     unfreeze: Annotated[OfLearning[dict[PositiveInt, Many[str]]], Needs.TRAINING | Needs.STEP] = {}
