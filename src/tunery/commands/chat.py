@@ -25,6 +25,7 @@ from tunery.models.networks.frozen import load_frozen
 from tunery.models.networks.network import Network
 from tunery.models.networks.seq2seq import Seq2SeqNetwork
 from tunery.run.resolving import find_model
+from tunery.run.seeing import attach_album
 from tunery.run.targets import find_run, run_reading
 from tunery.sampling.sampler import answer_text, sample, stop_tokens
 from tunery.settings.loading import make_settings, merge
@@ -85,7 +86,8 @@ class Conversation:
         device = open_device(recipe.device, recipe.precision)
         kind: type[Network] = Seq2SeqNetwork if config.is_encoder_decoder else CausalNetwork
         self.network = load_frozen(ref, kind, device, tokenizer)
-        self.network.album = self.images.album
+        if self.images.album:
+            attach_album(self.network, self.images.album, recipe.memory)
         self.stop_ids = stop_tokens(self.network.stock, tokenizer) | set(
             () if config.is_encoder_decoder else self.chat.stop_ids()
         )

@@ -64,7 +64,7 @@ class Guard:
     def _compare_with_image(self, backend: Backend) -> Objection | None:
         """Two rows that share an image. It may be a thousand tokens, so they get no backward pass."""
         network, vision = self.network, self.network.vision
-        assert vision
+        assert vision and vision.sample is not None
         if vision.two_way and backend.packed and not isinstance(backend, Blockwise):
             return Objection("an image's tokens see each other")
         rows = [np.concatenate([vision.sample, example.parts[0].ids[1:9]]) for example in self.probe(0)[:2]]

@@ -29,11 +29,13 @@ def show_images(job: Job, network: Network) -> None:
         parts = (part for example in chain.from_iterable(stores) for part in example.parts)
         sample = next(part.ids for part in parts if part.ids.min() < 0)
         trains = sight(job) if network.training else Sight.NONE
-        open_eyes(network, job.album, sample, trains, job.recipe.memory)
+        sample = sample[: images_in(sample)[0].places[-1] + 2]
+        attach_album(network, job.album, job.recipe.memory, trains, sample)
 
 
-def open_eyes(network: Network, album: Album, sample: Ids, trains: Sight, memory: float | None) -> None:
-    """`sample` holds an image, and `memory` is the setting."""
+def attach_album(
+    network: Network, album: Album, memory: float | None, trains: Sight = Sight.NONE, sample: Ids | None = None
+) -> None:
     device = network.device
     if reason := obstacle(network.trunk):
         raise ModelError(
@@ -45,7 +47,7 @@ def open_eyes(network: Network, album: Album, sample: Ids, trains: Sight, memory
     free = host.free_memory() / device.team.neighbours
     room = _CACHE_SHARE * (min(free, memory or free) if device.kind == "cpu" else free)
     features = Features(network.trunk, device, album, room, None if trains is Sight.TOWER else TowerCache(room))
-    network.vision = Vision(features, sample[: images_in(sample)[0].places[-1] + 2])
+    network.vision = Vision(features, sample)
     # With dropout, what the cache holds would not be what the tower gives.
     network.in_eval_mode += [x for layer in resting(network.model, trains).values() for x in layer.modules()]
     network.train(network.training)

@@ -42,7 +42,7 @@ def lend_images(policy: Network, other: Network, same_tower: bool) -> None:
     if vision := policy.vision:
         own = vision.features
         cache = own.cache if same_tower and own.cache else TowerCache(own.room)
-        other.vision = Vision(Features(other.trunk, other.device, own.album, own.room, cache), vision.sample)
+        other.vision = Vision(Features(other.trunk, other.device, own.album, own.room, cache))
 
 
 class Reference:

@@ -25,8 +25,8 @@ def obstacle(body: Any) -> str | None:
 
 
 class Vision:
-    def __init__(self, features: Features, sample: Ids) -> None:
-        """`sample` is a row of the data up to the end of its first image, for the guard and the memory plan."""
+    def __init__(self, features: Features, sample: Ids | None = None) -> None:
+        """`sample` is a row of the data up to the end of its first image, for the guard and the plan."""
         self.features, self.body, self.sample = features, features.body, sample
         config, taken = self.body.config, signature(self.body.forward).parameters
         self._placeholder: int = config.image_token_id
