@@ -38,14 +38,10 @@ def stock_logprobs(rig, row, answer):
     return logits.log_softmax(-1).gather(1, answer.T)[:, 0]
 
 
-def count_tower_passes(network):
-    passes, run = [], network.trunk.get_image_features
-
-    def counted(pixel_values, pixel_attention_mask=None, **options):
-        passes.append(1)
-        return run(pixel_values, pixel_attention_mask, **options)
-
-    network.trunk.get_image_features = counted
+def count_tower_passes(network, monkeypatch):
+    passes, tower = [], type(network.trunk.vision_model)
+    forward = tower.forward
+    monkeypatch.setattr(tower, "forward", lambda *args, **kwargs: passes.append(1) or forward(*args, **kwargs))
     return passes
 
 
@@ -99,19 +95,19 @@ def test_rows_share_up_to_the_first_image_that_differs_even_if_the_keys_start_al
     assert distinct_tokens([first, same, other]) == 26
 
 
-def test_a_frozen_tower_sees_each_image_once_for_policy_and_reference_and_all_steps(tiny, tmp_path):
+def test_a_frozen_tower_sees_each_image_once_for_policy_and_reference_and_all_steps(tiny, tmp_path, monkeypatch):
     rig = Rig(**case("smolvlm", PAIRS)(tiny, tmp_path))
-    passes = count_tower_passes(rig.network)
+    passes = count_tower_passes(rig.network, monkeypatch)
     for _ in range(2):
         rig.gradient(micro_batch_tokens=1)
     assert len(passes) == 4  # of five images, the guard has seen one
 
 
-def test_a_tower_that_trains_sees_a_pairs_image_once(tiny, tmp_path):
+def test_a_tower_that_trains_sees_a_pairs_image_once(tiny, tmp_path, monkeypatch):
     rig = Rig(**case("smolvlm", PAIRS[:1] * 6, train_vision=True, share_prefixes=False)(tiny, tmp_path))
-    passes = count_tower_passes(rig.network)
+    passes = count_tower_passes(rig.network, monkeypatch)
     rig.gradient(micro_batch_tokens=10**6)
-    assert len(passes) == 1
+    assert len(passes) == 2  # the reference has a tower of its own
 
 
 def test_the_cache_keeps_its_bound_and_its_first_images():

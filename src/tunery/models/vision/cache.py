@@ -15,6 +15,8 @@ class Encoded(NamedTuple):
     """Each projector's name and input."""
     order: Tensor
     """[levels, placeholders]: which row of their joined outputs each feature is."""
+    listed: bool = True
+    """Whether the model takes a list of each image's features, rather than one tensor."""
 
     @property
     def nbytes(self) -> int:

@@ -29,8 +29,7 @@ class Features:
         self.body, self.device, self.album, self.room, self.cache = body, device, album, room, cache
         self._projectors = projectors(body)
         self._grids: dict[int, Tensor] = {}
-        self._listed: bool | None = None
-        """Whether the model takes a list of each image's features, rather than one tensor."""
+        self._listed = True
 
     def prefetch(self, keys: Iterable[int]) -> None:
         self.album.prefetch(key for key in keys if self.cache is None or key not in self.cache)
@@ -51,12 +50,13 @@ class Features:
         """[levels, placeholders, hidden]. Qwen3-VL adds a further level to each of its first layers' output."""
         if self.cache is None:
             return self._stock(key)
-        encoded = self.cache.get(key) if self._listed is not None else None
+        encoded = self.cache.get(key)
         if encoded is None:
             if (encoded := self._record(key)) is None:
                 self.cache = None  # what the model does after its projector cannot be done without the tower
                 return self._stock(key)
             self.cache.put(key, encoded)
+        self._listed = encoded.listed
         outputs = [self._projectors[name](self.device.put(states)) for name, states in encoded.calls]
         return _rows(outputs)[self.device.put(encoded.order)]
 
@@ -94,7 +94,7 @@ class Features:
         rows = _rows(outputs)
         digests, places = _digests(rows).sort()
         order = places[torch.searchsorted(digests, _digests(levels)).clamp(max=len(rows) - 1)]
-        return Encoded(calls, order.cpu()) if torch.equal(rows[order], levels) else None
+        return Encoded(calls, order.cpu(), self._listed) if torch.equal(rows[order], levels) else None
 
 
 def _rows(features: Iterable[Tensor]) -> Tensor:
