@@ -11,13 +11,25 @@ def pair_rows(count):
     ]
 
 
-def case(method, **settings):
+def rated_rows(count):
+    return [row | {"label": number % 3 != 1} for number, row in enumerate(chat_rows(count))]
+
+
+def case(method, rows=pair_rows, **settings):
     return lambda tiny, folder: {
         "method": method,
         "model": str(tiny("llama")),
-        "data": str(write_jsonl(folder / "pairs.jsonl", pair_rows(11))),
+        "data": str(write_jsonl(folder / "pairs.jsonl", rows(11))),
         **settings,
     }
 
 
-CASES = {"dpo": case("dpo"), "dpo-lora": case("dpo", lora={"rank": 4}), "reward": case("reward")}
+CASES = {
+    "dpo": case("dpo"),
+    "dpo-lora": case("dpo", lora={"rank": 4}),
+    "reward": case("reward"),
+    # Under LoRA the harness moves the policy off its reference, which the baseline needs.
+    "kto": case("kto", rated_rows, lora={"rank": 4}, undesirable_weight=1.7),
+    "orpo": case("orpo"),
+    "simpo": case("simpo", beta=2),
+}

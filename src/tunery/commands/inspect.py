@@ -10,7 +10,7 @@ import numpy as np
 from rich.text import Text
 
 from tunery.core.console import output, printable
-from tunery.core.types import Labelled, Prompted, Tokenizer, Tokens
+from tunery.core.types import Labelled, Prompted, Rated, Tokenizer, Tokens
 from tunery.models.batch import distinct_tokens
 from tunery.run.job import Job
 
@@ -35,6 +35,8 @@ def describe(job: Job, show: int | None) -> dict[str, Any]:
             spans = list(_spans(job.tokenizer, part))
             if isinstance(example.info, Labelled):
                 spans += [("\n", False), (str(example.info.label), True)]
+            if isinstance(info, Rated):
+                spans += [(f"\n({'un' * (not info.desirable)}desirable)", False)]
             trained = [text for text, is_trained in spans if is_trained]
             text = "".join(text for text, _ in spans)
             examples.append({"text": text, "trained": trained, "spans": spans, "reference": reference})

@@ -45,6 +45,7 @@ def resume_with(run: Run, recipe: Recipe, team: Team) -> Run:
         team.lead(lambda: tidy(run))
         team.lead(lambda: keep_for_good(run, set()))
         job = reopen_job(run, recipe)
+        job.method.check(job, job.stores["train"])
         check_rewards(job, job.stores["train"])
         team.lead(lambda: warn_of_changed_data(job))
         warn_of_unused_changes(job, recipe, make_recipe(run.recipe), job.steps)

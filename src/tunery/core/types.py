@@ -60,6 +60,14 @@ class Prompted(Answered):
 
 
 @dataclass(frozen=True, kw_only=True)
+class Rated(Answered):
+    """Of an answer with a thumb up or down. A bad one is no `reference`."""
+
+    prompt_length: int
+    desirable: bool
+
+
+@dataclass(frozen=True, kw_only=True)
 class Labelled(Info):
     label: Label | None
 
@@ -92,6 +100,8 @@ def read_info(stored: dict[str, Any]) -> Info:
     """The reverse of `as_json`, for an example of the data."""
     if stored.pop("unlabelled", False):
         stored["label"] = None
+    if "desirable" in stored:
+        return Rated(**stored)
     told_by = {"label": Labelled, "bytes": TextBlock, "continued": Prompted, "reference": Answered}
     return next((kind for name, kind in told_by.items() if name in stored), Info)(**stored)
 
@@ -199,3 +209,7 @@ class Step:
     total: int
     epoch: float
     metrics: Mapping[str, float]
+    evaluation: Mapping[str, float] = field(default_factory=dict)
+    """The latest evaluation's results, as SET/NAME."""
+    evaluated_at: int | None = None
+    """The step of that evaluation."""

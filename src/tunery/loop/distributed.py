@@ -56,7 +56,7 @@ class ReplicatedExecutor(Executor):
     def backward(
         self, objective: Objective, examples: Sequence[Example], scale: float = 1.0
     ) -> dict[str, Mean]:
-        objective = self.balanced(objective, examples)
+        objective = self.for_step(objective, examples)
         factor = scale / sum(objective.count(example) for example in examples)
         with self._share(examples, lambda batch: self.backward_pass(objective, batch, 0.0)) as own:
             found = self.accumulate(objective, [examples[index] for index in own], factor)

@@ -10,7 +10,7 @@ from tunery.core.errors import TrainingError
 from tunery.core.types import Example, T, U
 from tunery.devices.device import is_out_of_memory
 from tunery.loop.balancing import Balancing
-from tunery.loop.objective import Loss, Mean, Objective
+from tunery.loop.objective import Loss, Mean, Objective, StepWide
 from tunery.loop.plan import Plan
 from tunery.loop.splitting import micro_batches
 from tunery.models.batch import Batch
@@ -59,10 +59,13 @@ class Executor:
         self, objective: Objective, examples: Sequence[Example], scale: float = 1.0
     ) -> dict[str, Mean]:
         """Leave `scale` times the gradient of the step's mean loss in the weights, and return the metrics."""
-        objective = self.balanced(objective, examples)
+        objective = self.for_step(objective, examples)
         return self.accumulate(objective, examples, scale / sum(map(objective.count, examples)))
 
-    def balanced(self, objective: Objective, examples: Sequence[Example]) -> Objective:
+    def for_step(self, objective: Objective, examples: Sequence[Example]) -> Objective:
+        """Settle what depends on the whole step, before it is cut into shares and passes."""
+        if isinstance(objective, StepWide):
+            objective = objective.for_step(examples, self.map)
         return self.balancing.added_to(objective, examples, self.map) if self.balancing else objective
 
     def accumulate(self, objective: Objective, examples: Sequence[Example], factor: float) -> dict[str, Mean]:

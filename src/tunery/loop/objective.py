@@ -1,8 +1,8 @@
 """What a method minimizes."""
 
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
-from typing import Protocol, TypeVar
+from typing import Any, Protocol, TypeVar, runtime_checkable
 
 import torch
 
@@ -11,6 +11,8 @@ from tunery.models.batch import Batch
 from tunery.models.networks.network import Network
 
 M = TypeVar("M", bound=Network, contravariant=True)
+Sweep = Callable[[Callable[..., Sequence[Any]], Sequence[Example]], list[Any]]
+"""The executor's `map`: a result for each example, without a gradient, and the same on every process."""
 
 
 @dataclass(frozen=True)
@@ -40,3 +42,12 @@ class Objective(Protocol[M]):
         ...
 
     def __call__(self, network: M, batch: Batch) -> Loss: ...
+
+
+@runtime_checkable
+class StepWide(Protocol):
+    """An objective with a term that depends on the whole step, and has no gradient."""
+
+    def for_step(self, examples: Sequence[Example], sweep: Sweep) -> Objective:
+        """The objective for this one step, in which each example's loss stands alone."""
+        ...

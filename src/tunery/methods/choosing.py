@@ -1,13 +1,16 @@
 """Which method a recipe means when it names none."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
+from typing import Any
 
 from transformers import PreTrainedConfig
 
-from tunery.data.encoders import labelled, pairs
+from tunery.core.errors import SettingError
+from tunery.data.encoders import labelled, pairs, rated
 from tunery.data.readers import Opened
 from tunery.data.schema import shapes
-from tunery.data.schema.columns import Columns, names_in
+from tunery.data.schema.chats import is_messages
+from tunery.data.schema.columns import Cells, Columns, names_in
 from tunery.data.schema.formatting import Format
 from tunery.data.schema.messages import fold
 from tunery.data.schema.unused import first_rows
@@ -40,11 +43,14 @@ def choose_method(
     given = {fold(role) for role in source.columns or {}}
     columns = {fold(name) for name in names}
 
+    paired = pairs.has_pair(Columns(pairs.PairEncoder.roles, None).match(names))
+    writes = not (has_head(config) or is_encoder(config))
+    if writes and not paired and (label := _verdict_column(rows, source.columns)):
+        return "kto", f"'{label}' says whether each answer is good or bad"
     if given & {"label", "text_pair"}:
         return "classify", "`columns` names a classifier's columns"
-    paired = pairs.has_pair(Columns(pairs.PairEncoder.roles, None).match(names))
     if given & {"chosen", "rejected"} or ("completion" not in given and paired):
-        if has_head(config) or is_encoder(config):
+        if not writes:
             return "reward", "the rows have a chosen and a rejected answer, and the model writes no text"
         return "dpo", "the rows have a chosen and a rejected answer"
     if has_head(config):
@@ -65,3 +71,25 @@ def choose_method(
     if answered and "desirable" in roles:
         return "sft", "the rows have answers to imitate"
     return "sft", "the rows have no labels or preferences to learn"
+
+
+def _verdict_column(rows: list[dict[str, Any]], setting: Mapping[str, str | list[str]] | None) -> str | None:
+    """The column that rates the rows' answers, if they have both."""
+    try:
+        columns = Columns(rated.RatedEncoder.roles, setting)
+    except SettingError:  # it names another method's roles
+        return None
+    names = names_in(rows)
+    roles = columns.match(names)
+    if len(roles.get("desirable", ())) != 1 or not ("messages" in roles or "completion" in roles):
+        return None
+    plainly = "messages" in roles or "completion" in {*columns.given, *map(fold, names)}
+    # Beside a mere question and answer, `columns.label` asks for a classifier of the two.
+    if not plainly and "label" in columns.spelled:
+        return None
+    if roles.keys().isdisjoint(("messages", "prompt")) and not any(
+        is_messages(row.get(roles["completion"][0])) for row in rows
+    ):
+        return None
+    marks = [Cells(row, columns.match(row)).get("desirable") for row in rows]
+    return roles["desirable"][0] if rated.are_verdicts(marks) else None

@@ -74,6 +74,7 @@ def store_path(folder: Path, kind: str, number: int) -> Path:
 def prepare_job(resolved: Resolved) -> Job:
     train = {name: _store(resolved, rows) for name, rows in named(resolved.rows).items()}
     resolved = resolved.method.adapt(resolved, train)
+    resolved.method.check(resolved, train)
     check_rewards(resolved, train)
     evaluation = prepare_eval(resolved, resolved.eval_rows, train)
     job = job_of(resolved, {"train": train, "eval": evaluation}, new_split(resolved, train))

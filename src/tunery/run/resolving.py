@@ -95,6 +95,11 @@ def _completed(
     recipe: Recipe, base: ModelRef | None, config: PreTrainedConfig, tokenizer: Tokenizer
 ) -> Resolved:
     method = find_method(str(recipe.method))
+    if recipe.loss and "loss" not in method.reads:
+        raise SettingError(
+            f"loss: {recipe.method} has a loss of its own, and cannot take yours. "
+            "Leave it out, or give --method sft, text or mlm."
+        )
     network = method.network(config)
     job = Resolved(
         method=method, recipe=recipe, base=base, config=config, tokenizer=tokenizer, network=network

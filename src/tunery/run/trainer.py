@@ -19,7 +19,7 @@ from tunery.methods.method import Learner
 from tunery.models.backends import PADDED
 from tunery.models.weights.finite import is_finite
 from tunery.models.weights.masters import empty
-from tunery.run.callbacks import ask, load_callbacks
+from tunery.run.callbacks import LatestEvaluation, ask, load_callbacks
 from tunery.run.checkpoints import keep_for_good, rotate
 from tunery.run.claiming import Anchor
 from tunery.run.display import Display
@@ -96,6 +96,8 @@ class Trainer:
         self.display = Display(self.step, self.job.steps)
         self.observers = [self.display]
         self.observers.append(MetricsFile(self.run, self.step))
+        self.latest = LatestEvaluation(self.run.metrics)
+        self.observers.append(self.latest)
         self.observers += open_trackers(self.recipe, self.run.path, as_plain(self.recipe), self.step)
 
     def _stop(self, error: BaseException, everyone_knows: bool = False) -> None:
@@ -151,8 +153,9 @@ class Trainer:
         if samples := getattr(self.feed, "samples", None):
             self._record({"event": "samples", "set": "rollout", "samples": list(samples)})
             samples.clear()
-        requests = self.team.lead(lambda: ask(self.callbacks, step))
-        self._evaluate_if("evaluate" in requests or self._is_due(self.recipe.eval.every))
+        self._evaluate_if(self._is_due(self.recipe.eval.every))
+        requests = self.team.lead(lambda: ask(self.callbacks, self.latest.added_to(step)))
+        self._evaluate_if("evaluate" in requests)
         overdue = not self.recipe.save.every and time.monotonic() - self.saved_at > _SECONDS_BETWEEN_SAVES
         if "save" in requests or any(self.team.gather(overdue)) or self._is_due(self.recipe.save.every):
             self._save()

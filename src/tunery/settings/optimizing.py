@@ -4,7 +4,7 @@ from typing import Annotated, Literal
 
 from pydantic import Field, NonNegativeFloat, PositiveFloat, PositiveInt
 
-from tunery.settings.base import Fraction, Many, Section
+from tunery.settings.base import Fraction, Function, Many, Section
 from tunery.settings.scopes import Adjustable, Always, InTraining, Needs, OfLearning
 
 
@@ -38,6 +38,8 @@ class Optimizing(Seeded):
     """The largest gradient norm; 0 turns clipping off."""
     optimizer: Annotated[OfLearning[Literal["adamw", "adamw8bit"]], Needs.TRAINING | Needs.ADAMW] = "adamw"
     """adamw8bit keeps AdamW's state in a quarter of the memory."""
+    loss: InTraining[Adjustable[Function | None]] = None
+    """A function from log-probabilities to a loss for each token. Default: the method's own."""
     balancing_loss: Annotated[Adjustable[NonNegativeFloat], Needs.TRAINING | Needs.ADAMW] = 0
     """The weight of the loss that spreads tokens over a model's experts, such as 0.001."""
     freeze: InTraining[OfLearning[Many[str]]] = []

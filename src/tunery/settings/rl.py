@@ -86,7 +86,13 @@ class Trpo(Section):
 
 class RewardSettings(Section):
     beta: ByMethod[OfLearning[PositiveFloat]] = 0.1
-    """How closely dpo holds the model to the one it started from."""
+    """How closely dpo and kto hold the model to its start; orpo's weight of the odds; simpo's scale."""
+    desirable_weight: ByMethod[OfLearning[PositiveFloat]] = 1.0
+    """What kto multiplies a desirable answer's loss by."""
+    undesirable_weight: ByMethod[OfLearning[PositiveFloat]] = 1.0
+    """What kto multiplies an undesirable answer's loss by."""
+    simpo_gamma: ByMethod[OfLearning[NonNegativeFloat]] = 0.5
+    """The margin by which simpo wants the chosen answer to outscore the rejected one."""
     rewards: Always[Adjustable[Many[Annotated[Reward, BeforeValidator(_as_reward)]]]] = []
     """What scores completions: functions, metrics or models, each alone or as {path, label, weight, name}."""
     rollout: ByMethod[OfLearning[Rollout]] = Rollout()

@@ -99,7 +99,7 @@ class PairEncoder(BasePromptEncoder):
 
     def _sides(self, cells: Cells) -> list[list[ChatMessage]]:
         better = _better(cells)
-        chosen, rejected = (_side(cells, role) for role in (better, "rejected"))
+        chosen, rejected = (read_side(cells, role) for role in (better, "rejected"))
         if better == "messages" and rejected[0].role == "assistant":
             # It stands in for all that follows the last question.
             asked = max((i + 1 for i, said in enumerate(chosen) if said.role == "user"), default=0)
@@ -138,7 +138,7 @@ def _better(cells: Cells) -> str:
     return next((role for role in ("chosen", "completion", "messages") if cells.columns([role])), "chosen")
 
 
-def _side(cells: Cells, role: str) -> list[ChatMessage]:
+def read_side(cells: Cells, role: str) -> list[ChatMessage]:
     column = cells.name(role)
     value = cells.need(role, column)
     # As in supervised rows, JSON text after a plain prompt is what the model should write.

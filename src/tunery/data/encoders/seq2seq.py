@@ -50,13 +50,26 @@ class Seq2SeqEncoder(RowEncoder[list[_Turn]]):
     """Each trained answer is a part, and `max_length` limits its two sides separately."""
 
     def __init__(
-        self, tokenizer: Tokenizer, settings: Tokenizing, source: Source, start: int, keep_columns: bool
+        self,
+        tokenizer: Tokenizer,
+        settings: Tokenizing,
+        source: Source,
+        start: int,
+        keep_columns: bool,
+        passed_on: Sequence[str] = (),
     ) -> None:
         self.chat = chat = Chat(tokenizer, settings.template_args, settings.date)
         super().__init__(
-            chat.codec, settings, source, chat.templates, start, keep_columns, target_language(tokenizer)
+            chat.codec,
+            settings,
+            source,
+            chat.templates,
+            start,
+            keep_columns,
+            target_language(tokenizer),
+            passed_on,
         )
-        self._shapes, self._start, self._keep_columns = Shapes(source), start, keep_columns
+        self._shapes, self._start, self._keep_columns = Shapes(source, passed_on), start, keep_columns
         self.only_roles = None if keep_columns else ROLES
 
     def detect(self, rows: Sequence[Row]) -> Detected:

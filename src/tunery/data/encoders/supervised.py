@@ -52,11 +52,16 @@ class SupervisedEncoder(RowEncoder[list[_Plan]]):
     """For chats, completions, texts and ready-made ids."""
 
     def __init__(
-        self, tokenizer: Tokenizer, settings: Tokenizing, source: Source, keep_columns: bool = False
+        self,
+        tokenizer: Tokenizer,
+        settings: Tokenizing,
+        source: Source,
+        keep_columns: bool = False,
+        passed_on: Sequence[str] = (),
     ) -> None:
         self.chat = chat = MarkupChat(tokenizer, settings.template_args, settings.date)
-        super().__init__(chat.codec, settings, source, chat.templates, keep_columns)
-        self._shapes, self._keep_columns = Shapes(source), keep_columns
+        super().__init__(chat.codec, settings, source, chat.templates, keep_columns, passed_on)
+        self._shapes, self._keep_columns = Shapes(source, passed_on), keep_columns
         self.only_roles = None if keep_columns else ROLES
         self._own_template = has_own_template(tokenizer)
         self._eos, self._vocabulary = tokenizer.eos_token_id, len(tokenizer)

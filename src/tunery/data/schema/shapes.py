@@ -71,6 +71,9 @@ _SHAPES = {
 _TARGETS = {"label", "labels", "category", "class", "intent", "sentiment", "summary", *ROLES["completion"]}
 _THUMBS = dict.fromkeys(("up", "thumbs_up", "desirable", "👍"), True)
 _THUMBS |= dict.fromkeys(("down", "thumbs_down", "undesirable", "👎", "-1"), False)
+_THUMBS |= dict.fromkeys(("thumbs up", "thumbs-up", "good", "like", "y", "t", "+1"), True)
+_THUMBS |= dict.fromkeys(("thumbs down", "thumbs-down", "bad", "dislike", "n", "f", "-1.0"), False)
+EVERY_COLUMN = "**"
 
 
 @dataclass(frozen=True)
@@ -97,7 +100,9 @@ def verdict(value: object) -> bool | None:
 class Shapes:
     """Reads one source's rows. `detect` settles one shape, so that a broken row cannot pass for another."""
 
-    def __init__(self, reading: Reading) -> None:
+    def __init__(self, reading: Reading, passed_on: Collection[str] = ()) -> None:
+        """The columns that are `passed_on` to a user's loss are not unused."""
+        self._passed_on = set(passed_on)
         self.format = Format(reading)
         self._columns = Columns(ROLES, reading.columns)
         self._system = reading.system
@@ -136,8 +141,8 @@ class Shapes:
         cells = self._cells(row, shape)
         values = [cells.need(role, column) for role, column in shape.required]
         required, optional = _SHAPES[shape.kind]
-        if len(row) > len(required):
-            note_unused(row, cells.columns(required + optional), self._announced)
+        if len(row) > len(required) and EVERY_COLUMN not in self._passed_on:
+            note_unused(row, cells.columns(required + optional) | self._passed_on, self._announced)
         if shape.kind == "text":
             return [as_text(values[0], cells.name("text"))]
         if shape.kind == "input_ids":
@@ -204,7 +209,7 @@ class Shapes:
             "text": "text",
         }[shape.kind]
         taken = {fold(name) for columns in used.values() for name in columns}
-        unused = [name for name in names if fold(name) not in taken]
+        unused = [n for n in names if fold(n) not in taken and self._passed_on.isdisjoint((n, EVERY_COLUMN))]
         return f"{title} ({assignment(used)}" + (f"; not used: {listing(unused)})" if unused else ")")
 
     def _no_shape(self, names: list[str]) -> str:

@@ -1,1 +1,1 @@
-"""Learning from a chosen and a rejected answer."""
+"""Learning from a chosen and a rejected answer, or from one that is rated good or bad."""

@@ -11,6 +11,7 @@ from functools import partial
 import torch
 
 from tunery.data.encoders.pairs import PairEncoder
+from tunery.data.encoders.prompts import BasePromptEncoder
 from tunery.data.readers.base import Opened
 from tunery.data.store.prepare import Encoder
 from tunery.methods.method import Method, Resolved, against_reference
@@ -21,33 +22,31 @@ from tunery.models.networks.frozen import Reference
 from tunery.models.networks.network import LanguageNetwork
 
 
+def rewards(reference: Reference, beta: float, network: LanguageNetwork, batch: Batch) -> torch.Tensor:
+    """[parts]"""
+    # The reference goes first, so that its activations are gone before the policy's are kept.
+    before = reference.logprobs(network, batch)
+    return beta * batch.sum_by_part(network.predict(batch).logprobs() - before)
+
+
 def _objective(job: Resolved, policy: LanguageNetwork) -> Preference[LanguageNetwork]:
-    reference = Reference(policy, job.base, job.tokenizer)
-
-    def scores(network: LanguageNetwork, batch: Batch) -> torch.Tensor:
-        # The reference goes first, so that its activations are gone before the policy's are kept.
-        before = reference.logprobs(network, batch)
-        return job.recipe.beta * batch.sum_by_part(network.predict(batch).logprobs() - before)
-
-    return Preference(scores)
+    return Preference(partial(rewards, Reference(policy, job.base, job.tokenizer), job.recipe.beta))
 
 
-def _encoder(job: Resolved, opened: Opened, evaluation: bool) -> Encoder:
-    return PairEncoder(
-        job.tokenizer, job.recipe, opened.source, sft.start_token(job), job.keeps_columns(evaluation)
-    )
+def encoder(kind: type[BasePromptEncoder], job: Resolved, opened: Opened, evaluation: bool) -> Encoder:
+    return kind(job.tokenizer, job.recipe, opened.source, sft.start_token(job), job.keeps_columns(evaluation))
 
 
-def _resolve(job: Resolved) -> Resolved:
-    return sft.resolve(against_reference(job).with_defaults(lr=5e-5 if job.recipe.lora else 2e-6))
+def with_rate(job: Resolved) -> Resolved:
+    return sft.resolve(job.with_defaults(lr=5e-5 if job.recipe.lora else 2e-6))
 
 
-METHOD = Method(
+METHOD: Method = Method(
     network=sft.network,
-    encoder=_encoder,
+    encoder=partial(encoder, PairEncoder),
     objective=_objective,
     scores=partial(sft.scores, PAIR_METRICS),
-    resolve=_resolve,
+    resolve=lambda job: with_rate(against_reference(job)),
     adapt=sft.adapt,
     configure=sft.configure,
     reads=(*sft.READS_ANSWERS, "beta"),

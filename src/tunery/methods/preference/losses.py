@@ -1,4 +1,4 @@
-"""The Bradley-Terry loss, which DPO and reward models share. They differ in what scores an answer."""
+"""What the methods for pairs share. They differ in what scores an answer, and in the loss of two scores."""
 
 from collections.abc import Callable
 from dataclasses import dataclass
@@ -11,15 +11,26 @@ from tunery.core.metric import ratio
 from tunery.core.types import Example
 from tunery.loop.objective import Loss, Mean
 from tunery.models.batch import Batch
-from tunery.models.networks.network import N
+from tunery.models.networks.network import LanguageNetwork, N
 
 PAIR_METRICS = {name: ratio(name) for name in ("loss", "accuracy", "margin")}
+
+
+def bradley_terry(chosen: torch.Tensor, rejected: torch.Tensor) -> torch.Tensor:
+    return -logsigmoid(chosen - rejected)
+
+
+def mean_logprobs(network: LanguageNetwork, batch: Batch) -> torch.Tensor:
+    """[parts]: each answer's log-probability per token."""
+    lengths = batch.sum_by_part(batch.weights).clamp(min=1)
+    return batch.sum_by_part(network.predict(batch).logprobs()) / lengths
 
 
 @dataclass(frozen=True)
 class Preference(Generic[N]):
     scores: Callable[[N, Batch], torch.Tensor]
     """[parts]: of each pair's chosen answer, then of its rejected one."""
+    loss: Callable[[torch.Tensor, torch.Tensor], torch.Tensor] = bradley_terry
 
     def count(self, example: Example) -> float:
         return 1.0
@@ -37,4 +48,4 @@ class Preference(Generic[N]):
         chosen, rejected = self.scores(network, batch).view(-1, 2).T
         margin = chosen - rejected
         # A tie, which every pair is before DPO's first update, is half right.
-        return {"loss": -logsigmoid(margin), "accuracy": (margin.sign() + 1) / 2, "margin": margin}
+        return {"loss": self.loss(chosen, rejected), "accuracy": (margin.sign() + 1) / 2, "margin": margin}

@@ -77,12 +77,13 @@ def _resolve(job: Resolved) -> Resolved:
 METHOD = Method(
     network=_network,
     encoder=lambda job, opened, evaluation: TextEncoder(job.tokenizer, job.recipe, opened, wrap=True),
-    objective=lambda job, network: sft.CrossEntropy(),
+    objective=sft.objective,
     # Every evaluation of every run hides the same tokens, so their losses compare.
     scores=lambda job: Scores(sft.METRICS, shown=Masker(job.tokenizer, job.recipe.mask_rate)),
     feed=MaskedFeed,
     resolve=_resolve,
     adapt=with_holdout,
-    reads=(*sft.READS_DROPOUT, "documents", "join_documents", "mask_rate"),
+    check=sft.check_loss,
+    reads=(*sft.READS_DROPOUT, "documents", "join_documents", "mask_rate", "loss"),
     running_text=True,
 )

@@ -6,8 +6,9 @@ take their prompts, end tokens and templates from here.
 Try: tunery train --model HuggingFaceTB/SmolLM2-135M-Instruct --data examples/demo/train.jsonl
 """
 
-from collections.abc import Mapping
-from dataclasses import replace
+from collections.abc import Mapping, Sequence
+from contextlib import nullcontext
+from dataclasses import dataclass, replace
 from functools import partial
 from typing import Any
 
@@ -24,12 +25,14 @@ from tunery.data.encoders.seq2seq import Seq2SeqEncoder, with_source_template
 from tunery.data.encoders.supervised import SupervisedEncoder
 from tunery.data.readers.base import Opened
 from tunery.data.store.prepare import Encoder
-from tunery.loop.objective import Loss
+from tunery.loop.objective import Loss, Mean
 from tunery.methods.method import Method, Resolved, Scores, Stores
+from tunery.methods.supervised.user_loss import REFERENCE, UserLoss
 from tunery.models.batch import Batch
 from tunery.models.loading.pretrained import eos_ids
 from tunery.models.networks.causal import CausalNetwork
 from tunery.models.networks.encoder import is_encoder
+from tunery.models.networks.frozen import Reference
 from tunery.models.networks.network import LanguageNetwork
 from tunery.models.networks.predictions import label_logprobs
 from tunery.models.networks.seq2seq import Seq2SeqNetwork, decoder_start
@@ -67,6 +70,55 @@ class CrossEntropy:
         ]
 
 
+@dataclass(frozen=True)
+class OwnLoss(CrossEntropy):
+    """Trains on the user's `loss`. Evaluation keeps the cross-entropy, so that runs compare."""
+
+    function: UserLoss
+    reference: Reference | None
+
+    def __call__(self, network: LanguageNetwork, batch: Batch) -> Loss:
+        sizes = [sum(np.count_nonzero(part.weights) for part in example.parts) for example in batch.examples]
+        before: Sequence[torch.Tensor | None] = [None] * len(sizes)
+        if self.reference:  # under LoRA it shares the policy's layers, and so their dropout
+            with network.without_dropout() if network.dropout else nullcontext():
+                before = self.reference.logprobs(network, batch).split(sizes)
+        logprobs = network.predict(batch).logprobs()
+        each = zip(batch.examples, logprobs.split(sizes), before, strict=True)
+        losses = torch.cat([self.function(e, own, old, f"an example of {e.source}") for e, own, old in each])
+        check = partial(
+            self.function.check_finite, logprobs=logprobs.detach(), where="an example of this step"
+        )
+        check("returned", losses)
+        if logprobs.requires_grad:
+            logprobs.register_hook(partial(check, "has the gradient"))
+        # The function may give constants for all of a pass, which must still have a backward pass.
+        sums = batch.sum_by_example((losses + 0 * logprobs) * batch.weights)
+        return Loss(sums, {"cross_entropy": Mean(-logprobs @ batch.weights, batch.weights.sum())})
+
+
+def objective(job: Resolved, network: LanguageNetwork) -> CrossEntropy:
+    """A network that is only scored needs no `loss`, whose file may be gone by then."""
+    if not (job.recipe.loss and network.training):
+        return CrossEntropy()
+    if network.device.fixed_shapes:
+        raise SettingError(
+            f"loss: {network.device.kind} would compile it again for each length. Choose another --device."
+        )
+    function = UserLoss(job.recipe.loss)
+    return OwnLoss(
+        function, Reference(network, job.base, job.tokenizer) if function.takes_reference else None
+    )
+
+
+def check_loss(job: Resolved, train: Stores) -> None:
+    if job.recipe.loss:
+        function = UserLoss(job.recipe.loss)
+        if function.takes_reference and job.recipe.from_scratch:
+            raise SettingError(f"loss: from_scratch leaves no model to give {REFERENCE}. Leave out one.")
+        function.rehearse(train)
+
+
 def network(config: PreTrainedConfig) -> type[LanguageNetwork]:
     if is_encoder(config):
         raise SettingError(
@@ -91,10 +143,11 @@ def start_token(job: Resolved) -> int | None:
 
 
 def _encoder(job: Resolved, opened: Opened, evaluation: bool) -> Encoder:
-    start, keep_columns = start_token(job), job.keeps_columns(evaluation)
+    passed_on = UserLoss(job.recipe.loss).columns if job.recipe.loss and not evaluation else []
+    start, keep_columns = start_token(job), job.keeps_columns(evaluation) or bool(passed_on)
     if start is None:
-        return SupervisedEncoder(job.tokenizer, job.recipe, opened.source, keep_columns)
-    return Seq2SeqEncoder(job.tokenizer, job.recipe, opened.source, start, keep_columns)
+        return SupervisedEncoder(job.tokenizer, job.recipe, opened.source, keep_columns, passed_on)
+    return Seq2SeqEncoder(job.tokenizer, job.recipe, opened.source, start, keep_columns, passed_on)
 
 
 def adapt(job: Resolved, train: Stores) -> Resolved:
@@ -125,10 +178,11 @@ def scores(metrics: Mapping[str, Metric], job: Resolved) -> Scores:
 METHOD = Method(
     network=network,
     encoder=_encoder,
-    objective=lambda job, network: CrossEntropy(),
+    objective=objective,
     scores=partial(scores, METRICS),
     resolve=resolve,
     adapt=adapt,
+    check=check_loss,
     configure=configure,
-    reads=(*READS_ANSWERS, *READS_DROPOUT, "train_on", "bare_prompts"),
+    reads=(*READS_ANSWERS, *READS_DROPOUT, "train_on", "bare_prompts", "loss"),
 )

@@ -65,6 +65,9 @@ METHOD = replace(
     # Every block is this long, not just the longest.
     resolve=lambda job: sft.resolve(job.with_defaults(max_length=1024)),
     adapt=_adapt,
-    reads=(*sft.READS_DROPOUT, "documents", "join_documents", "eos_token", "append_eos", "max_new_tokens"),
+    reads=(
+        *sft.READS_DROPOUT,
+        *("documents", "join_documents", "eos_token", "append_eos", "max_new_tokens", "loss"),
+    ),
     running_text=True,
 )
