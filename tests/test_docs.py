@@ -61,6 +61,9 @@ def home(tiny, tmp_path_factory):
     write_jsonl(folder / "chats.jsonl", chats)
     write_jsonl(folder / "prompts.jsonl", [{"prompt": prompt} for prompt, _ in pairs])
     write_jsonl(folder / "pairs.jsonl", [{"prompt": p, "chosen": c, "rejected": "no"} for p, c in pairs])
+    rated = [row | {"label": number % 2 == 0} for number, row in enumerate(chats[:20])]
+    write_jsonl(folder / "thumbs.jsonl", rated)
+    (folder / "kto_en_demo.json").write_text(json.dumps(rated))
     for name, header in {"faq": ["Q", "A"], "e2e": ["mr", "ref"], "e2e-test": ["mr", "ref"]}.items():
         write_csv(folder / f"{name}.csv", header, pairs[:8] if "test" in name else pairs)
     write_csv(folder / "survey.csv", ["Survey\n\nprompt", "completion"], pairs, ";")
