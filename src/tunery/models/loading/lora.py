@@ -15,14 +15,14 @@ from transformers import GenerationConfig, PreTrainedModel
 from tunery.core.errors import ModelError, SettingError, in_brief
 from tunery.models.loading.adapter_files import Tensors, read_config, read_weights
 from tunery.models.loading.adapter_fit import Names, fit_tables, retarget
-from tunery.models.loading.experts import allowing_dropout, named_stacks, reaching_experts
+from tunery.models.loading.experts import allowing_dropout, reaching_experts
 from tunery.models.loading.locating import ModelRef
+from tunery.models.loading.lora_layers import MAMBAS, check_names, excluded_layers, trained_layers
 from tunery.models.loading.senses import spare_other_senses
 from tunery.models.loading.token_rows import look_rows_up, other_rows
 from tunery.settings.model import Lora
 from tunery.storage.models import ADAPTER_CONFIG
 
-_MAMBAS = ("mamba", "mamba2", "falcon_mamba", "falcon_h1", "nemotron_h")
 _HANDLED = (
     "fan_in_fan_out is set to",  # PEFT corrects it for each layer
     "Model (has|with) `tie_word_embeddings=True`",  # `merge_adapter` unties what was trained apart
@@ -47,53 +47,9 @@ def add_lora(
     saved: dict[str, Any] | None = None,
 ) -> peft.PeftModel:
     """`tokens` are new to the base. Their embeddings train, or they could not be learned."""
-    names = {module: name for name, module in model.named_modules()}
-    embeddings, head = model.get_input_embeddings(), model.get_output_embeddings()
-    tied = head is not None and head.weight is embeddings.weight
-    layers = [names[layer] for layer in (embeddings, head) if layer is not None]
-    # A Mamba 1 mixer reads this layer's weight itself, past any adapter.
-    read = [f"{name}.dt_proj" for module, name in names.items() if hasattr(module, "x_proj")]
-    for setting, wanted in (("targets", lora.targets or []), ("train", lora.train)):
-        for target in wanted:
-            found = [module for module, name in names.items() if f".{name}".endswith(f".{target}")]
-            if setting == "targets":  # a block of layers cannot be adapted as one
-                found = [module for module in found if list(module.parameters(recurse=False))]
-                found += named_stacks(model, target)
-                if not saved and any(
-                    getattr(m, "groups", 1) > 1 or names[m] in read for m in found if m in names
-                ):
-                    raise SettingError(
-                        f"lora.targets: an adapter on '{target}' could not be merged. Leave it out, "
-                        "or train a convolution in full with --lora.train."
-                    )
-            if target != "all-linear" and not found:
-                leaves = {
-                    name.rpartition(".")[2] for module, name in names.items() if hasattr(module, "weight")
-                }
-                raise SettingError(
-                    f"lora.{setting}: the model has no layer '{target}'. It has {', '.join(sorted(leaves))}."
-                )
-    whole = list(lora.train)
-    by_row = [layer for layer in layers if not layer.endswith(tuple(whole))] if tokens else []
-    if tied and len(by_row) == 1:  # PEFT cannot train rows of a layer whose twin trains in full
-        whole.append(by_row.pop())
-    rows = dict.fromkeys(by_row[:1] if tied else by_row, tokens)  # a tied head follows the embeddings
-    targets = lora.targets
-    if adapted := [layer for layer in rows if layer.endswith(tuple(targets or ()))]:
-        # An adapter reaches every row of its layer, and PEFT does not put both on one.
-        rows = {layer: tokens for layer in rows if layer not in adapted}
-        targets = [*(targets or ()), *by_row[1:] * tied]
-    rows |= (looked_up := other_rows(model, tokens, lora, saved))
-    # Some routers of experts are linear layers by class alone: they return the experts that they chose.
-    routers = [
-        name
-        for module, name in names.items()
-        if isinstance(module, torch.nn.Linear) and type(module).__name__.endswith("Router")
-    ]
-    routers += [name for name in read if not saved or name in (saved.get("exclude_modules") or ())]
-    # PEFT refuses Mamba's `out_proj` in these models.
-    if lora.targets in (None, ["all-linear"]) and model.config.model_type in _MAMBAS:
-        routers += ["out_proj"]
+    check_names(model, lora, resumed=bool(saved))
+    trained = trained_layers(model, lora, tokens)
+    looked_up = other_rows(model, tokens, lora, saved)
     config = peft.LoraConfig(
         task_type=task,
         r=lora.rank,
@@ -101,12 +57,12 @@ def add_lora(
         lora_dropout=lora.dropout,
         use_dora=lora.dora,
         use_rslora=lora.rslora,
-        target_modules="all-linear" if lora.targets in (None, ["all-linear"]) else targets,
-        exclude_modules=routers or None,
-        modules_to_save=whole or None,
-        trainable_token_indices=rows or None,
+        target_modules=trained.adapted,
+        exclude_modules=excluded_layers(model, lora, saved) or None,
+        modules_to_save=trained.whole or None,
+        trainable_token_indices=trained.rows | looked_up or None,
     )
-    if saved and model.config.model_type in _MAMBAS:  # the first release left their layers to PEFT
+    if saved and model.config.model_type in MAMBAS:  # the first release left their layers to PEFT
         config.target_modules = set(saved["target_modules"])
     spare_other_senses(model, config, saved)
     try:
@@ -117,13 +73,17 @@ def add_lora(
     look_rows_up(model, looked_up)
     config = wrapped.peft_config["default"]
     config.base_model_name_or_path, config.revision = base.name, base.revision
+    _refuse_rows_of_zeros(model)
+    return wrapped
+
+
+def _refuse_rows_of_zeros(model: PreTrainedModel) -> None:
     for name, lengths in model.named_parameters():
         if "lora_magnitude_vector" in name and not lengths.all():
             raise SettingError(
                 f"lora.dora: {name.partition('.lora_')[0]} has a row of zeros, whose length DoRA would "
                 "divide by. Leave out lora.dora, or name other layers with --lora.targets."
             )
-    return wrapped
 
 
 def load_adapter_weights(model: peft.PeftModel, adapter: ModelRef | Path) -> None:
