@@ -4,6 +4,7 @@ from functools import cache
 
 import torch
 from safetensors.torch import load_file, save_file
+from tiny_experts import EXPERTS
 from tiny_models import DECODER, FAMILIES, WORDS, chat_rows
 
 _TEXT = {**DECODER, "head_dim": 8}
@@ -15,17 +16,11 @@ _DELTA = {
     "linear_num_key_heads": 2,
     "linear_num_value_heads": 4,
 }
-_EXPERTS = {
-    "num_experts": 4,
-    "num_experts_per_tok": 2,
-    "moe_intermediate_size": 16,
-    "shared_expert_intermediate_size": 16,
-}
 _MAMBA = {"mamba_n_heads": 4, "mamba_n_groups": 2, "mamba_d_state": 8, "mamba_chunk_size": 16}
 HYBRIDS = {
     "qwen3_5": ("qwen3_5_text", _DELTA),
-    "qwen3_5_moe": ("qwen3_5_moe_text", _DELTA | _EXPERTS),
-    "qwen3_next": ("qwen3_next", _DELTA | _EXPERTS),
+    "qwen3_5_moe": ("qwen3_5_moe_text", _DELTA | EXPERTS["qwen2_moe"]),
+    "qwen3_next": ("qwen3_next", _DELTA | EXPERTS["qwen2_moe"]),
     "lfm2": ("lfm2", {**DECODER, "layer_types": ["conv", "full_attention"]}),
     "granite4": (
         "granitemoehybrid",

@@ -1,52 +1,27 @@
 """A model that cannot be had gets its cause in one line. The hub is a small server on this machine."""
 
 import json
-import threading
-from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 
 import pytest
-from huggingface_hub import constants
+from mock_hub import COMMIT, Handler, serving
 
 from tunery.cli.main import main
 
 
-class Hub(BaseHTTPRequestHandler):
+class Hub(Handler):
     def do_GET(self):
         if "org/gated" not in self.path:
-            self.answer(401, {"X-Error-Code": "RepoNotFound"})
+            self.answer(401, **{"X-Error-Code": "RepoNotFound"})
         elif self.path.startswith("/api/"):  # anyone may see that it exists
-            self.answer(200, {}, {"id": "org/gated", "sha": "a" * 40})
+            self.answer(200, json.dumps({"id": "org/gated", "sha": COMMIT}).encode())
         else:
-            self.answer(401, {"X-Error-Code": "GatedRepo"})
-
-    do_HEAD = do_GET
-
-    def answer(self, status, headers, body=None):
-        content = json.dumps(body or {}).encode()
-        self.send_response(status)
-        for name, value in (headers | {"Content-Length": len(content)}).items():
-            self.send_header(name, str(value))
-        self.end_headers()
-        self.wfile.write(content * (self.command == "GET"))
-
-    def log_message(self, *_):
-        pass
+            self.answer(401, **{"X-Error-Code": "GatedRepo"})
 
 
 @pytest.fixture
 def hub(monkeypatch, tmp_path):
-    with ThreadingHTTPServer(("127.0.0.1", 0), Hub) as server:
-        threading.Thread(target=server.serve_forever, args=(0.01,), daemon=True).start()
-        address = f"http://127.0.0.1:{server.server_port}"
-        template = constants.HUGGINGFACE_CO_URL_TEMPLATE.replace(constants.ENDPOINT, address)
-        settings = {"ENDPOINT": address, "HUGGINGFACE_CO_URL_TEMPLATE": template, "HF_HUB_OFFLINE": False}
-        for name, value in (settings | {"HF_HUB_CACHE": str(tmp_path / "hub")}).items():
-            monkeypatch.setattr(constants, name, value)
-        monkeypatch.setattr("huggingface_hub.hf_api.api.endpoint", address)
-        monkeypatch.setattr(constants, "HF_HUB_DISABLE_IMPLICIT_TOKEN", True)
-        monkeypatch.setenv("no_proxy", "127.0.0.1")
+    with serving(Hub, monkeypatch, tmp_path / "hub") as server:
         yield server
-        server.shutdown()
 
 
 def cause(model, job, capfd):

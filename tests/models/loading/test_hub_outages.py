@@ -4,11 +4,11 @@ import hashlib
 import json
 import shutil
 import threading
-from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 
 import pytest
 import torch
 from huggingface_hub import constants, snapshot_download
+from mock_hub import COMMIT, Handler, serving
 from transformers import AutoModelForCausalLM, AutoModelForSequenceClassification
 
 import tunery
@@ -16,10 +16,8 @@ from tunery.core.errors import ModelError
 from tunery.models.loading.locating import locate
 from tunery.models.loading.pretrained import load_model, load_tokenizer
 
-COMMIT = "c" * 40
 
-
-class Hub(BaseHTTPRequestHandler):
+class Hub(Handler):
     """Serves `server.models`, unless `server.trouble` is a status or "silence"."""
 
     def do_GET(self):
@@ -43,41 +41,14 @@ class Hub(BaseHTTPRequestHandler):
         else:
             self.answer(404, **{"X-Error-Code": "EntryNotFound"})
 
-    do_HEAD = do_GET
-
-    def answer(self, status, content=b"", **headers):
-        self.send_response(status)
-        for name, value in (headers | {"Content-Length": len(content), "X-Repo-Commit": COMMIT}).items():
-            self.send_header(name, str(value))
-        self.end_headers()
-        self.wfile.write(content * (self.command == "GET"))
-
-    def log_message(self, *_):
-        pass
-
 
 @pytest.fixture
 def hub(monkeypatch, tmp_path, tiny):
-    with ThreadingHTTPServer(("127.0.0.1", 0), Hub) as server:
+    with serving(Hub, monkeypatch, tmp_path / "hub") as server:
         server.models, server.trouble, server.asked = {"base": tiny()}, None, []
         server.over = threading.Event()
-        threading.Thread(target=server.serve_forever, args=(0.01,), daemon=True).start()
-        address = f"http://127.0.0.1:{server.server_port}"
-        settings = {
-            "ENDPOINT": address,
-            "HUGGINGFACE_CO_URL_TEMPLATE": address + "/{repo_id}/resolve/{revision}/{filename}",
-            "HF_HUB_OFFLINE": False,
-            "HF_HUB_CACHE": str(tmp_path / "hub"),
-            "HF_HUB_DISABLE_IMPLICIT_TOKEN": True,
-        }
-        for name, value in settings.items():
-            monkeypatch.setattr(constants, name, value)
-        monkeypatch.setattr("huggingface_hub.hf_api.api.endpoint", address)
-        monkeypatch.setattr("transformers.utils.hub._hf_api", None, raising=False)
-        monkeypatch.setenv("no_proxy", "127.0.0.1")
         yield server
         server.over.set()
-        server.shutdown()
 
 
 def break_down(hub, trouble, monkeypatch):
