@@ -1,6 +1,7 @@
 """A job's parts, assembled as a run would, for tests that look at gradients."""
 
 import os
+import signal
 from dataclasses import replace
 
 import torch
@@ -8,6 +9,7 @@ import torch
 from tunery.devices.accelerators import open_device
 from tunery.run.assembly import assemble
 from tunery.run.job import new_job
+from tunery.run.trainer import Trainer
 from tunery.settings.loading import make_recipe
 
 DEVICE = os.environ.get("TUNERY_TEST_DEVICE", "cpu")
@@ -53,6 +55,18 @@ def assert_agree(found, expected, tolerance=1e-5):
 
 def losses(run):
     return [event["loss"] for event in run.metrics if event["event"] == "train"]
+
+
+def terminate_in(number, monkeypatch):
+    """SIGTERM arrives during that step's update, and so before its evaluation."""
+    learn = Trainer._learn
+
+    def signalled(self, step, examples):
+        if step == number:
+            os.kill(os.getpid(), signal.SIGTERM)
+        return learn(self, step, examples)
+
+    monkeypatch.setattr(Trainer, "_learn", signalled)
 
 
 def stop_at(number):

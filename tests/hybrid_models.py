@@ -8,14 +8,9 @@ from tiny_experts import EXPERTS
 from tiny_models import DECODER, FAMILIES, WORDS, chat_rows
 
 _TEXT = {**DECODER, "head_dim": 8}
-_DELTA = {
-    **_TEXT,
-    "layer_types": ["linear_attention", "full_attention"],
-    "linear_key_head_dim": 8,
-    "linear_value_head_dim": 6,
-    "linear_num_key_heads": 2,
-    "linear_num_value_heads": 4,
-}
+_KEYS = {"linear_key_head_dim": 8, "linear_num_key_heads": 2}
+_VALUES = {"linear_value_head_dim": 6, "linear_num_value_heads": 4}
+_DELTA = _TEXT | _KEYS | _VALUES | {"layer_types": ["linear_attention", "full_attention"]}
 _MAMBA = {"mamba_n_heads": 4, "mamba_n_groups": 2, "mamba_d_state": 8, "mamba_chunk_size": 16}
 HYBRIDS = {
     "qwen3_5": ("qwen3_5_text", _DELTA),

@@ -12,7 +12,7 @@ from pathlib import Path
 
 import pytest
 from cases import CASES
-from harness import EXACT, losses, stop_at
+from harness import EXACT, losses, stop_at, terminate_in
 
 import tunery
 from tunery.core.errors import ModelError, SettingError, StorageError, TrainingError
@@ -234,10 +234,10 @@ def test_sigterm_ends_a_reward_that_swallows_everything(tiny, tmp_path, monkeypa
     assert list(tunery.Run(tmp_path / "run").checkpoints) == [2]
 
 
-def test_a_late_evaluation_leaves_the_checkpoints_weights_in_place(job):
-    stop = [at(2, lambda: os.kill(os.getpid(), signal.SIGTERM))]
+def test_a_late_evaluation_leaves_the_checkpoints_weights_in_place(job, monkeypatch):
+    terminate_in(2, monkeypatch)
     with pytest.raises(SystemExit):
-        tunery.train(**job, steps=2, eval={"holdout": 0.2, "best": "loss", "samples": 0}, callbacks=stop)
+        tunery.train(**job, steps=2, eval={"holdout": 0.2, "best": "loss", "samples": 0})
     folder = tunery.Run(job["out"]).checkpoints[2]
     with (folder / "model.safetensors").open("rb") as before:
         tunery.resume(job["out"])

@@ -8,7 +8,7 @@ import sys
 from pathlib import Path
 
 import pytest
-from harness import losses, stop_at
+from harness import losses, stop_at, terminate_in
 from tiny_models import TEMPLATE, chat_rows, write_jsonl
 from transformers import AutoModelForCausalLM, AutoTokenizer
 
@@ -60,10 +60,10 @@ def test_a_signal_saves_the_step_and_then_takes_effect(job, unbroken, number, ra
     assert losses(tunery.resume(job["out"])) == unbroken
 
 
-def test_an_evaluation_that_a_signal_cut_short_runs_on_resume(job):
-    kill = [lambda step: step.number == 2 and os.kill(os.getpid(), signal.SIGTERM)]
+def test_an_evaluation_that_a_signal_cut_short_runs_on_resume(job, monkeypatch):
+    terminate_in(2, monkeypatch)
     with pytest.raises(SystemExit, match="143"):
-        tunery.train(**job, steps=4, eval={"holdout": 0.2, "every": 2, "samples": 0}, callbacks=kill)
+        tunery.train(**job, steps=4, eval={"holdout": 0.2, "every": 2, "samples": 0})
     run = tunery.resume(job["out"])
     assert [event["step"] for event in run.metrics if event["event"] == "eval"] == [0, 2, 4]
 

@@ -57,6 +57,7 @@ class Trainer:
         self.anchor: Anchor | None = None
         self.observers: list[Observer] = []
         self.display: Display | None = None
+        self.latest = LatestEvaluation()
 
     def restore(self, state: dict[str, Any]) -> None:
         self.step = self.saved_step = state["step"]

@@ -35,14 +35,15 @@ class UserLoss:
         self.name, self._call = function_name(given), load_function(given, "loss")
         if inspect.isclass(self._call):
             raise SettingError(f"loss: {self.name} is a class. Give a function, or an instance of it.")
-        first, *others = _parameters(self._call) or [None]
-        if first is None or first.kind > first.VAR_POSITIONAL:
+        parameters = _parameters(self._call)
+        if not parameters or parameters[0].kind > inspect.Parameter.VAR_POSITIONAL:
             raise SettingError(f"loss: {self.name} must take the log-probabilities as its first argument.")
-        named = {p.name: p for p in others if p and p.kind in (p.POSITIONAL_OR_KEYWORD, p.KEYWORD_ONLY)}
+        first, *others = parameters
+        named = {p.name: p for p in others if p.kind in (p.POSITIONAL_OR_KEYWORD, p.KEYWORD_ONLY)}
         self.takes_reference = named.pop(REFERENCE, None) is not None
         self._reserved = first.name, REFERENCE
         self._required = [name for name, p in named.items() if p.default is p.empty]
-        self.columns = [*named, *(EVERY_COLUMN for p in others if p and p.kind is p.VAR_KEYWORD)]
+        self.columns = [*named, *(EVERY_COLUMN for p in others if p.kind is p.VAR_KEYWORD)]
 
     def __call__(
         self, example: Example, logprobs: torch.Tensor, reference: torch.Tensor | None, where: str
