@@ -22,7 +22,7 @@ _SAMPLE_ROWS = 200
 
 
 def choose_method(
-    opened: Sequence[Opened], config: PreTrainedConfig, rewarded: bool
+    opened: Sequence[Opened], config: PreTrainedConfig, rewarded: bool, evaluation: bool = False
 ) -> tuple[MethodName, str]:
     """The method, and the reason for it. The first source that has columns decides."""
     if rewarded:
@@ -45,7 +45,8 @@ def choose_method(
 
     paired = pairs.has_pair(Columns(pairs.PairEncoder.roles, None).match(names))
     writes = not (has_head(config) or is_encoder(config))
-    if writes and not paired and (label := _verdict_column(rows, source.columns)):
+    # A model that is only evaluated would be its own reference, and score the same on any rated answers.
+    if writes and not (paired or evaluation) and (label := _verdict_column(rows, source.columns)):
         return "kto", f"'{label}' says whether each answer is good or bad"
     if given & {"label", "text_pair"}:
         return "classify", "`columns` names a classifier's columns"

@@ -38,7 +38,7 @@ class Optimizing(Seeded):
     """The largest gradient norm; 0 turns clipping off."""
     optimizer: Annotated[OfLearning[Literal["adamw", "adamw8bit"]], Needs.TRAINING | Needs.ADAMW] = "adamw"
     """adamw8bit keeps AdamW's state in a quarter of the memory."""
-    loss: InTraining[Adjustable[Function | None]] = None
+    loss: Annotated[Adjustable[Function | None], Needs.TRAINING | Needs.METHOD] = None
     """A function from log-probabilities to a loss for each token. Default: the method's own."""
     balancing_loss: Annotated[Adjustable[NonNegativeFloat], Needs.TRAINING | Needs.ADAMW] = 0
     """The weight of the loss that spreads tokens over a model's experts, such as 0.001."""

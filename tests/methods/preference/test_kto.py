@@ -174,6 +174,11 @@ def test_other_labels_do_not_choose_kto(tiny, family, rows, settings, method):
     assert job(tiny, rows, family, **settings).recipe.method == method
 
 
+def test_a_plain_model_is_evaluated_on_the_good_answers(tiny, tmp_path):
+    (found,) = tunery.evaluate(tiny(), data=rated_rows(3), to=tmp_path / "predictions", **EXACT)
+    assert any(name.endswith("/perplexity") for name in found["metrics"])
+
+
 def test_sft_still_leaves_out_the_bad_answers(tiny):
     assert [len(kept) for kept in job(tiny, rated_rows(6), method="sft").sets["train"].values()] == [4]
 

@@ -57,6 +57,8 @@ class UserLoss:
                 raise
             given = "".join(f", {k}={v!r:.40}" for k, v in arguments.items() if k != REFERENCE)
             remedy = f"It was given {len(logprobs)} log-probabilities{given:.400}. Fix it."
+            if isinstance(error, TypeError) and any(isinstance(v, str) for v in arguments.values()):
+                remedy += " A number that a file holds as text needs float()."
             raise self.failure(f"raised {type(error).__name__}: {error}", where, remedy) from error
         if not (isinstance(losses, torch.Tensor) and losses.is_floating_point()):
             remedy = "Return a float tensor, computed from the log-probabilities with torch."
