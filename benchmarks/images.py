@@ -51,11 +51,19 @@ def compare(job: dict) -> None:
         seconds = [mean(result["seconds"][1:steps]), *result["seconds"][1:]]
         found = [job["batch_size"] / mean(seconds[: count * steps]) for count in range(1, epochs + 1)]
         shown, losses = (" ".join(f"{x:.3g}" for x in values) for values in (found, result["loss"][:3]))
-        print(f"{name:28} rows/s up to each epoch: {shown}  {result['peak'] / 1e9:.2f} GB  losses {losses}", flush=True)
+        print(
+            f"{name:28} rows/s up to each epoch: {shown}  {result['peak'] / 1e9:.2f} GB  losses {losses}",
+            flush=True,
+        )
         return {"rates": found, "side": side}
 
     def trl(micro_batch: int, attention: str, epochs: int = 1) -> dict:
-        return rates(f"TRL: micro-batch {micro_batch}, {attention}", epochs, micro_batch=micro_batch, attention=attention)
+        return rates(
+            f"TRL: micro-batch {micro_batch}, {attention}",
+            epochs,
+            micro_batch=micro_batch,
+            attention=attention,
+        )
 
     print(hardware())
     ours = rates("tunery", EPOCHS)["rates"]
@@ -76,7 +84,9 @@ if __name__ == "__main__":
     job = vars(parser.parse_args())
     if not (side := job.pop("side")):
         with tempfile.TemporaryDirectory() as folder:
-            file = DIGITS["write_digits"](Path(folder, "train.jsonl"), range(job["steps"] * job["batch_size"]))
+            file = DIGITS["write_digits"](
+                Path(folder, "train.jsonl"), range(job["steps"] * job["batch_size"])
+            )
             compare(job | {"data": str(file)})
     elif (job := side.pop("job")) and side:
         run_trl(trl_trainer, job, **side, auto_class="AutoModelForImageTextToText")

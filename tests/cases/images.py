@@ -1,5 +1,6 @@
-from cases import rl
 from vision_models import VISION, image_rows, write_image_rows
+
+from cases import rl
 
 
 def case(family, rows=None, **settings):

@@ -41,7 +41,9 @@ def stock_logprobs(rig, row, answer):
 def count_tower_passes(network, monkeypatch):
     passes, tower = [], type(network.trunk.vision_model)
     forward = tower.forward
-    monkeypatch.setattr(tower, "forward", lambda *args, **kwargs: passes.append(1) or forward(*args, **kwargs))
+    monkeypatch.setattr(
+        tower, "forward", lambda *args, **kwargs: passes.append(1) or forward(*args, **kwargs)
+    )
     return passes
 
 
@@ -70,7 +72,9 @@ def test_the_sampler_gives_the_stock_models_probabilities(family, engine, tiny, 
     assert bool(rig.network.decoder) == (engine == "gpu_code" and not rig.network.vision.two_way)
     prompts = [example.prompt for example in rig.job.sets["train"][next(iter(rig.job.sets["train"]))]]
     special = rig.job.tokenizer.all_special_ids
-    found = sample(rig.network, prompts * 2, max_new_tokens=4, stop_ids=special, temperature=1, seeds=range(12))
+    found = sample(
+        rig.network, prompts * 2, max_new_tokens=4, stop_ids=special, temperature=1, seeds=range(12)
+    )
     for row, answer in zip(image_rows(6) * 2, found, strict=True):
         kept = len(answer.ids) - answer.stopped  # the stock model cannot read a placeholder without an image
         with torch.no_grad():
@@ -95,7 +99,9 @@ def test_rows_share_up_to_the_first_image_that_differs_even_if_the_keys_start_al
     assert distinct_tokens([first, same, other]) == 26
 
 
-def test_a_frozen_tower_sees_each_image_once_for_policy_and_reference_and_all_steps(tiny, tmp_path, monkeypatch):
+def test_a_frozen_tower_sees_each_image_once_for_policy_and_reference_and_all_steps(
+    tiny, tmp_path, monkeypatch
+):
     rig = Rig(**case("smolvlm", PAIRS)(tiny, tmp_path))
     passes = count_tower_passes(rig.network, monkeypatch)
     for _ in range(2):
@@ -126,12 +132,19 @@ def test_a_cache_without_room_changes_no_bit(tiny, tmp_path):
 
 @pytest.mark.parametrize(
     ("family", "lora", "tower"),
-    [("smolvlm", False, False), ("qwen3_vl", True, False), ("gemma3_vl", True, False), ("gemma4_vl", True, True)],
+    [
+        ("smolvlm", False, False),
+        ("qwen3_vl", True, False),
+        ("gemma3_vl", True, False),
+        ("gemma4_vl", True, True),
+    ],
 )
 def test_the_projector_learns_and_the_tower_only_if_asked(family, lora, tower, tiny, tmp_path):
     settings = case(family, lora=lora, train_vision=tower)(tiny, tmp_path)
     run = tunery.train(**EXACT, **settings, steps=2, batch_size=3, lr=1e-2, out=tmp_path / "run")
-    before, after = (AutoModelForImageTextToText.from_pretrained(path) for path in (settings["model"], run.model))
+    before, after = (
+        AutoModelForImageTextToText.from_pretrained(path) for path in (settings["model"], run.model)
+    )
     old = before.state_dict()
     changed = {name for name, weight in after.state_dict().items() if not torch.equal(weight, old[name])}
     in_senses = {name for name in changed if name.startswith(tuple(other_senses(after)))}

@@ -68,7 +68,10 @@ class Guard:
         if vision.two_way and backend.packed and not isinstance(backend, Blockwise):
             return Objection("an image's tokens see each other")
         rows = [np.concatenate([vision.sample, example.parts[0].ids[1:9]]) for example in self.probe(0)[:2]]
-        probe = [Example((Tokens(ids, (np.arange(len(ids)) >= len(vision.sample)).astype(np.float32)),)) for ids in rows]
+        probe = [
+            Example((Tokens(ids, (np.arange(len(ids)) >= len(vision.sample)).astype(np.float32)),))
+            for ids in rows
+        ]
 
         def losses(backend: Backend) -> torch.Tensor:
             with network.without_dropout(), network.taking(backend):

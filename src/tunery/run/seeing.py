@@ -34,7 +34,11 @@ def show_images(job: Job, network: Network) -> None:
 
 
 def attach_album(
-    network: Network, album: Album, memory: float | None, trains: Sight = Sight.NONE, sample: Ids | None = None
+    network: Network,
+    album: Album,
+    memory: float | None,
+    trains: Sight = Sight.NONE,
+    sample: Ids | None = None,
 ) -> None:
     device = network.device
     if reason := obstacle(network.trunk):
@@ -46,7 +50,9 @@ def attach_album(
         raise SettingError(f"device: images do not run on {device.kind}. Choose another --device.")
     free = host.free_memory() / device.team.neighbours
     room = _CACHE_SHARE * (min(free, memory or free) if device.kind == "cpu" else free)
-    features = Features(network.trunk, device, album, room, None if trains is Sight.TOWER else TowerCache(room))
+    features = Features(
+        network.trunk, device, album, room, None if trains is Sight.TOWER else TowerCache(room)
+    )
     network.vision = Vision(features, sample)
     # With dropout, what the cache holds would not be what the tower gives.
     network.in_eval_mode += [x for layer in resting(network.model, trains).values() for x in layer.modules()]

@@ -118,7 +118,9 @@ class Network(nn.Module):
         if model.base_model is not model:
             return model.base_model
         embeddings = model.get_input_embeddings()
-        return [m for m in model.modules() if isinstance(m, PreTrainedModel) and embeddings in m.modules()][-1]
+        return [m for m in model.modules() if isinstance(m, PreTrainedModel) and embeddings in m.modules()][
+            -1
+        ]
 
     @property
     def float32_layers(self) -> frozenset[str]:

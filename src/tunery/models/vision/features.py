@@ -25,7 +25,9 @@ GRID = "image_grid_thw"
 class Features:
     """`body` is the model without its head. Without a `cache`, the tower trains."""
 
-    def __init__(self, body: Any, device: Device, album: Album, room: float, cache: TowerCache | None) -> None:
+    def __init__(
+        self, body: Any, device: Device, album: Album, room: float, cache: TowerCache | None
+    ) -> None:
         self.body, self.device, self.album, self.room, self.cache = body, device, album, room, cache
         self._projectors = projectors(body)
         self._grids: dict[int, Tensor] = {}
@@ -71,7 +73,9 @@ class Features:
         }
         output = self.body.get_image_features(**inputs, return_dict=True)
         self._listed = not isinstance(output.pooler_output, Tensor)
-        return torch.stack([_rows(level) for level in (output.pooler_output, *output.get("deepstack_features", ()))])
+        return torch.stack(
+            [_rows(level) for level in (output.pooler_output, *output.get("deepstack_features", ()))]
+        )
 
     @torch.no_grad()
     def _record(self, key: int) -> Encoded | None:
@@ -79,7 +83,9 @@ class Features:
         calls: list[tuple[str, Tensor]] = []
         outputs: list[Tensor] = []
 
-        def note(name: str, _: nn.Module, args: tuple[Tensor, ...], kwargs: dict[str, Tensor], made: Tensor) -> None:
+        def note(
+            name: str, _: nn.Module, args: tuple[Tensor, ...], kwargs: dict[str, Tensor], made: Tensor
+        ) -> None:
             calls.extend((name, states.cpu()) for states in (*args, *kwargs.values()))
             outputs.append(made)
 

@@ -40,7 +40,9 @@ class Vision:
 
     def plain(self, ids: Tensor) -> Tensor:
         """A policy may draw the placeholder itself. The model would look for its image, so it reads padding."""
-        return ids.masked_fill(ids == self._placeholder, self._stand_in).masked_fill(ids < 0, self._placeholder)
+        return ids.masked_fill(ids == self._placeholder, self._stand_in).masked_fill(
+            ids < 0, self._placeholder
+        )
 
     def padded(self, batch: Batch) -> dict[str, object]:
         """The model finds positions and masks for itself."""
