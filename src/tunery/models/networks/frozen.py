@@ -38,7 +38,7 @@ def load_frozen(ref: ModelRef, kind: type[N], device: Device, tokenizer: Tokeniz
 
 
 def lend_images(policy: Network, other: Network, same_tower: bool) -> None:
-    """Let a frozen network read the policy's images. One that starts with the `same_tower` shares its cache."""
+    """Let a frozen network read the policy's images. One with the `same_tower` shares its cache."""
     if vision := policy.vision:
         own = vision.features
         cache = own.cache if same_tower and own.cache else TowerCache(own.room)

@@ -49,7 +49,7 @@ class Features:
         return output
 
     def _levels(self, key: int) -> Tensor:
-        """[levels, placeholders, hidden]. Qwen3-VL adds a further level to each of its first layers' output."""
+        """[levels, placeholders, hidden]. Qwen3-VL adds further levels to its first layers' outputs."""
         if self.cache is None:
             return self._stock(key)
         encoded = self.cache.get(key)

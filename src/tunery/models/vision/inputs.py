@@ -39,7 +39,7 @@ class Vision:
         """Whether an image's tokens all see each other."""
 
     def plain(self, ids: Tensor) -> Tensor:
-        """A policy may draw the placeholder itself. The model would look for its image, so it reads padding."""
+        """A placeholder that a policy drew has no image, so the model reads padding in its place."""
         return ids.masked_fill(ids == self._placeholder, self._stand_in).masked_fill(
             ids < 0, self._placeholder
         )
@@ -78,5 +78,5 @@ class Vision:
         return self.body.get_rope_index(self.plain(row), **self.types(row), **{GRID: grids})[0][:, 0].numpy()
 
     def shift(self, ids: Ids) -> int:
-        """The position of each token that follows these, less its depth. An image takes fewer than its tokens."""
+        """The position of each token that follows these, less its depth. Three axes need fewer."""
         return int(self.positions(ids).max()) + 1 - len(ids) if self.has_axes else 0
