@@ -97,7 +97,9 @@ def _untrained(job: Job, model: PreTrainedModel, trained: set[int]) -> list[int]
     if any(name.endswith(chosen) for name, layer in model.named_modules() if layer in ends):
         return []  # the recipe has seen to it
     examples = (example for store in job.stores["train"].values() for example in islice(store, _SAMPLED))
-    used = {token for example in examples for part in example.parts for token in part.ids[part.ids >= 0].tolist()}
+    used = {
+        token for example in examples for part in example.parts for token in part.ids[part.ids >= 0].tolist()
+    }
     if job.rewards:  # a prompt need not hold the token that ends its answer
         used.update(eos_ids(model))
     if found := untrained_tokens(model, used - trained, list(job.tokenizer.added_tokens_decoder)):

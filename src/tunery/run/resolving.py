@@ -73,7 +73,7 @@ def resolve(recipe: Recipe, evaluation: bool = False) -> Resolved:
         raise SettingError("model: all of this live model's weights are frozen. Call model.requires_grad_().")
     config = load_config(base) if base else copy.deepcopy(recipe.model.config)
     if recipe.method is None:
-        chosen, reason = choose_method(rows, config, bool(recipe.rewards))
+        chosen, reason = choose_method(rows, config, bool(recipe.rewards), evaluation)
         notice(f"Method: {chosen}, as {reason}. For another, give --method.")
         recipe = recipe.changed(method=chosen)
     lineage = trace(recipe.model)
@@ -104,6 +104,11 @@ def _completed(
     recipe: Recipe, base: ModelRef | None, config: PreTrainedConfig, tokenizer: Tokenizer
 ) -> Resolved:
     method = find_method(str(recipe.method))
+    if recipe.loss and "loss" not in method.reads:
+        raise SettingError(
+            f"loss: {recipe.method} has a loss of its own, and cannot take yours. "
+            "Leave it out, or give --method sft, text or mlm."
+        )
     network = method.network(config)
     job = Resolved(
         method=method, recipe=recipe, base=base, config=config, tokenizer=tokenizer, network=network

@@ -17,7 +17,6 @@ from tunery.models.attention import Attention, Rule, Scoring
 from tunery.models.batch import Batch, Indices, round_up
 from tunery.models.kernels.blockwise import BlockwiseAttention
 from tunery.models.networks.causal import CausalNetwork
-from tunery.models.recurrent.mixers import Walk
 from tunery.sampling.cache import passes, prompt_batch
 from tunery.sampling.states import States
 
@@ -57,7 +56,9 @@ class TreeDecoder:
         depths = self._tensor(self.lengths[self.owners, None] + self.steps)
         positions = depths + self._tensor(self.shifts[self.owners, None])
         self.steps, self._calls = self.steps + 1, 0
-        hidden = self.network.body(tokens, positions, partial(self._bind_step, depths), self.states.stepping())
+        hidden = self.network.body(
+            tokens, positions, partial(self._bind_step, depths), self.states.stepping()
+        )
         self.logits = self.network.head(hidden[:, 0])
 
     def _tensor(self, array: NDArray[np.generic]) -> Tensor:

@@ -54,7 +54,9 @@ def _blocks(batch: Batch, dtype: torch.dtype, rule: Rule) -> Iterator[_Block]:
         for start in range(branch.shared, length, BLOCK):
             count = min(BLOCK, length - start)
             depths = torch.arange(start, start + round_up(count, _STEP)).clamp(max=length - 1)
-            allowed = own(depths[:, None], torch.arange(length)[None]).expand(len(depths), length).cpu().numpy()
+            allowed = (
+                own(depths[:, None], torch.arange(length)[None]).expand(len(depths), length).cpu().numpy()
+            )
             seen = _span(np.any(allowed, axis=0))
             places = branch.places[seen]
             spare = round_up(len(places), _STEP) - len(places)

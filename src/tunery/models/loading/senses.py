@@ -6,7 +6,9 @@ from typing import Any
 
 from torch import nn
 
-_PROJECTOR = re.compile(r"\.(multi_modal_projector|connector|embed_vision|merger|deepstack_merger_list\.\d+)$")
+_PROJECTOR = re.compile(
+    r"\.(multi_modal_projector|connector|embed_vision|merger|deepstack_merger_list\.\d+)$"
+)
 
 
 class Sight(Enum):

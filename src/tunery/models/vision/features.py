@@ -25,12 +25,13 @@ GRID = "image_grid_thw"
 class Features:
     """`body` is the model without its head. Without a `cache`, the tower trains."""
 
-    def __init__(self, body: Any, device: Device, album: Album, room: float, cache: TowerCache | None) -> None:
+    def __init__(
+        self, body: Any, device: Device, album: Album, room: float, cache: TowerCache | None
+    ) -> None:
         self.body, self.device, self.album, self.room, self.cache = body, device, album, room, cache
         self._projectors = projectors(body)
         self._grids: dict[int, Tensor] = {}
-        self._listed: bool | None = None
-        """Whether the model takes a list of each image's features, rather than one tensor."""
+        self._listed = True
 
     def prefetch(self, keys: Iterable[int]) -> None:
         self.album.prefetch(key for key in keys if self.cache is None or key not in self.cache)
@@ -48,15 +49,16 @@ class Features:
         return output
 
     def _levels(self, key: int) -> Tensor:
-        """[levels, placeholders, hidden]. Qwen3-VL adds a further level to each of its first layers' output."""
+        """[levels, placeholders, hidden]. Qwen3-VL adds further levels to its first layers' outputs."""
         if self.cache is None:
             return self._stock(key)
-        encoded = self.cache.get(key) if self._listed is not None else None
+        encoded = self.cache.get(key)
         if encoded is None:
             if (encoded := self._record(key)) is None:
                 self.cache = None  # what the model does after its projector cannot be done without the tower
                 return self._stock(key)
             self.cache.put(key, encoded)
+        self._listed = encoded.listed
         outputs = [self._projectors[name](self.device.put(states)) for name, states in encoded.calls]
         return _rows(outputs)[self.device.put(encoded.order)]
 
@@ -71,7 +73,9 @@ class Features:
         }
         output = self.body.get_image_features(**inputs, return_dict=True)
         self._listed = not isinstance(output.pooler_output, Tensor)
-        return torch.stack([_rows(level) for level in (output.pooler_output, *output.get("deepstack_features", ()))])
+        return torch.stack(
+            [_rows(level) for level in (output.pooler_output, *output.get("deepstack_features", ()))]
+        )
 
     @torch.no_grad()
     def _record(self, key: int) -> Encoded | None:
@@ -79,7 +83,9 @@ class Features:
         calls: list[tuple[str, Tensor]] = []
         outputs: list[Tensor] = []
 
-        def note(name: str, _: nn.Module, args: tuple[Tensor, ...], kwargs: dict[str, Tensor], made: Tensor) -> None:
+        def note(
+            name: str, _: nn.Module, args: tuple[Tensor, ...], kwargs: dict[str, Tensor], made: Tensor
+        ) -> None:
             calls.extend((name, states.cpu()) for states in (*args, *kwargs.values()))
             outputs.append(made)
 
@@ -94,7 +100,7 @@ class Features:
         rows = _rows(outputs)
         digests, places = _digests(rows).sort()
         order = places[torch.searchsorted(digests, _digests(levels)).clamp(max=len(rows) - 1)]
-        return Encoded(calls, order.cpu()) if torch.equal(rows[order], levels) else None
+        return Encoded(calls, order.cpu(), self._listed) if torch.equal(rows[order], levels) else None
 
 
 def _rows(features: Iterable[Tensor]) -> Tensor:
