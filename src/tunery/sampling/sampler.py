@@ -115,6 +115,6 @@ def answer_text(tokenizer: Tokenizer, found: Sample, continuing: Ids | None = No
     if continuing is None:
         return tokenizer.decode(ids).strip()
     # The whole prompt: its last token alone may be half a character, and garble the bytes after it.
-    lead = continuing.tolist()
+    lead = continuing[continuing >= 0].tolist()
     before, text = (tokenizer.decode(x, clean_up_tokenization_spaces=False) for x in (lead, lead + ids))
     return text[len(before) :]

@@ -114,6 +114,8 @@ def test_pairs_and_prompts_hold_their_images(start):
     (prompt,) = store_of(start(asked, rewards=["exact_match"], train_on="all"))
     assert pair.prompt.tolist() == prompt.prompt.tolist() == store_of(start(ROW))[0].prompt.tolist()
     assert [len(images_in(part.ids)) for part in pair.parts] == [1, 1]
+    (rated,) = store_of(start(ROW | {"label": True}, method="kto"))
+    assert rated.prompt.tolist() == pair.prompt.tolist()
     assert prompt.info.given == [{"role": "user", "content": "<image>Say"}]
     assert BASE64[:40] not in str(prompt.info)
     assert not prompt.parts[0].weights[prompt.parts[0].ids < 0].any()

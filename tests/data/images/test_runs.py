@@ -13,6 +13,7 @@ import tunery
 from tunery.commands.chat import Conversation
 from tunery.core.errors import ModelError
 from tunery.core.images import images_in
+from tunery.report.page import write_report
 from tunery.run.job import new_job
 from tunery.settings.loading import make_recipe
 
@@ -38,7 +39,7 @@ def test_a_run_stands_without_its_images_and_its_model_runs_in_the_pipeline(sett
     for folder in (run.path / "tokenizer", run.checkpoint("last"), run.model):
         assert stock_processor(folder).image_processor.size["longest_edge"] == 16
 
-    page = tunery.report(run.path).read_text()
+    page = write_report([run.path], tmp_path / "report.html").read_text()
     assert len(set(re.findall(r'<img src="(data:image/jpeg[^"]+)', page))) > 1
 
     chat = Conversation(str(run.path), None, 0.0, {}, [str(tmp_path / "0.png")])

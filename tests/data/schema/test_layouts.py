@@ -178,9 +178,13 @@ def test_what_is_not_used_is_named(read, answer, named):
         ([assistant("cat", loss=False), {"role": "tool_call", "content": dumps(CALL)}], "different weights"),
         ([{"type": "ai", "content": "", "invalid_tool_calls": [{"name": "f"}]}], "invalid_tool_calls"),
         ([user("blue", images=["a.png"]), assistant("cat")], "images, audio or video"),
-        ([{"parts": [{"inlineData": {"data": "x"}}]}, assistant("cat")], "'inline_data'"),
+        ([{"parts": [{"inlineData": {"data": "x"}}]}, assistant("cat")], "reads no images"),
+        ([{"parts": [{"inlineData": {"mimeType": "audio/wav"}}]}, assistant("cat")], "'audio/wav'"),
         ([{"parts": [{"text": "a", "fileData": {"fileUri": "x"}}]}, assistant("cat")], "'file_data'"),
-        ([user([{"toolResult": {"content": [{"image": {"source": {}}}]}}]), assistant("cat")], "'image'"),
+        (
+            [user([{"toolResult": {"content": [{"image": {"source": {}}}]}}]), assistant("cat")],
+            "holds images",
+        ),
     ],
 )
 def test_what_could_change_the_learning_is_refused(read, answer, named):

@@ -142,7 +142,7 @@ def test_mistakes_in_columns_are_named():
         ({"messages": "red"}, "'messages' must be a list"),
         ({"messages": [user(None)]}, r"messages\[0\].content"),
         ({"messages": [{"role": "narrator", "content": "red"}]}, "narrator"),
-        ({"messages": [user([{"type": "image_url", "image_url": {"url": "cat.png"}}])]}, "not images"),
+        ({"messages": [user([{"type": "image_url", "image_url": {"url": "cat.png"}}])]}, "reads no images"),
         ({"messages": [assistant("cat", weight=-1)]}, "weight"),
         ({"messages": [assistant("", function_call={"name": "f", "arguments": "{"})]}, "arguments"),
         ({"messages": ASKED, "tools": [{"type": "function"}]}, r"tools\[0\]"),

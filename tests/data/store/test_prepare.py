@@ -57,7 +57,10 @@ class Letters(RowEncoder):
         self.calls.append("detect")
         return Detected("letters")
 
-    def encode(self, rows):
+    def receive(self, files, folder):
+        return None
+
+    def encode(self, rows, images=None):
         self.calls.append("encode")
         return [
             self.outcome(row.file, row.line, row.fields.get("text")) if isinstance(row, Row) else row
