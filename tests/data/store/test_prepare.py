@@ -96,7 +96,7 @@ def test_reading_stays_a_few_chunks_ahead_of_encoding():
     opened, ahead = Lines(["ab"] * 300), []
 
     class Watching(Letters):
-        def encode(self, rows):
+        def encode(self, rows, images=None):
             ahead.append(opened.read - rows[0].line)
             return super().encode(rows)
 

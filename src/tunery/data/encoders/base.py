@@ -40,7 +40,7 @@ class BaseEncoder:
 
     def receive(self, files: Sequence[str], folder: Path) -> Received | None:
         processor = self.codec.processor
-        return processor and Received(processor, self.settings.image_urls, files, folder)
+        return Received(processor, self.settings.image_urls, files, folder) if processor else None
 
     def fingerprint(self) -> str:
         values = [getattr(self.settings, key) for key in keys(Tokenizing, Scope.TOKENS)]

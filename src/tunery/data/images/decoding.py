@@ -1,6 +1,5 @@
 """From an image file's bytes to the picture that a person sees in it: upright, opaque and in RGB."""
 
-import hashlib
 import io
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -43,12 +42,6 @@ def as_file(image: Image.Image) -> bytes:
         plain.info.clear()
         plain.save(file := io.BytesIO(), "PNG", compress_level=1)
     return file.getvalue()
-
-
-def content_of(image: Image.Image) -> str:
-    """A text that is equal for equal images. Their `repr` holds an address instead."""
-    facts = image.mode, image.size, image.getpalette(), image.info.get("transparency"), dict(image.getexif())
-    return hashlib.sha256(repr(facts).encode() + image.tobytes()).hexdigest()
 
 
 @contextmanager

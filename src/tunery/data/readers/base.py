@@ -77,8 +77,10 @@ def characters(row: Row | Malformed) -> int:
     size = 0
     if isinstance(row, Row):
         for value in row.fields.values():
-            text = value if isinstance(value, str | bytes) else repr(value)
-            size += len(text) + (0 if text is value else _IMAGE * text.count(LIVE_IMAGE))
+            if isinstance(value, str | bytes):
+                size += len(value)
+            else:
+                size += len(text := repr(value)) + _IMAGE * text.count(LIVE_IMAGE)
     return size
 
 

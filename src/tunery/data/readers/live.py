@@ -14,7 +14,6 @@ from typing import IO, Any
 from PIL import Image
 
 from tunery.core.errors import DataError, TuneryError
-from tunery.data.images.decoding import content_of
 from tunery.data.readers.base import Opened, Rows, Unused, as_row
 from tunery.data.readers.columnar import BATCH, batch_rows, is_dataset, without_padding
 from tunery.settings.data import Source
@@ -89,8 +88,9 @@ def _values(name: str, data: Any) -> Iterable[Any]:
 def _plain(value: Any) -> Any:
     if isinstance(value, Mapping):
         return dict(value)
-    if isinstance(value, Image.Image):
-        return content_of(value)
+    if isinstance(value, Image.Image):  # its repr holds an address, and no pixel
+        facts = value.mode, value.size, value.getpalette(), value.info, dict(value.getexif())
+        return hashlib.sha256(repr(facts).encode() + value.tobytes()).hexdigest()
     # An array's repr leaves out its middle.
     return value.tolist() if hasattr(value, "tolist") else repr(value)
 

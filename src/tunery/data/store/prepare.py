@@ -120,7 +120,7 @@ class _Reading:
         unused = unused_columns(self.opened.source, self.encoder.only_roles)
         for chunk in _chunks(self.opened.rows(unused)):
             if not self.detected and (rows := [row for row in chunk if isinstance(row, Row)]):
-                with taking(self.images and Glance(self.images)):
+                with taking(Glance(self.images) if self.images else None):
                     self.detected = self.encoder.detect(rows)
             if chunk[0].file != chunk[-1].file or chunk[0].file not in self.openings:
                 for row in chunk:

@@ -78,8 +78,13 @@ def _row(row: Fields, names: Mapping[str, str]) -> Fields | None:
 
 LAYOUT = Layout(
     speakers={"model": "assistant"},
-    untyped_parts={"function_call": _call, "function_response": _result, "text": _text}
-    | dict.fromkeys(("inline_data", "file_data"), read_image),
+    untyped_parts={
+        "function_call": _call,
+        "function_response": _result,
+        "text": _text,
+        "inline_data": read_image,
+        "file_data": read_image,
+    },
     item=_item,
     tool=_tool,
     columns=("contents",),
