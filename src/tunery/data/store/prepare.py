@@ -34,6 +34,7 @@ Outcome = Example | Kept | Dropped | Malformed
 # A chunk ends at whichever comes first: enough to occupy the tokenizer's threads, little to hold.
 _CHUNK_ROWS = 4096
 _CHUNK_CHARACTERS = 2**18
+_IMAGE_ROWS = 32  # a short path can stand for thousands of tokens
 
 
 class Encoder(Protocol):
@@ -127,8 +128,10 @@ class _Reading:
                     if isinstance(row, Row) and row.file not in self.openings:
                         self.openings[row.file] = row.line, list(row.fields)
             self.rows += len(chunk)
-            self.advance(len(chunk))
-            yield chunk
+            size = _IMAGE_ROWS if self.images and (self.images.expected or self.images.count) else len(chunk)
+            for start in range(0, len(chunk), size):
+                self.advance(len(piece := chunk[start : start + size]))
+                yield piece
 
     def remedy(self, bad: Malformed) -> str:
         """A file that fails at once, with columns of its own, has another shape rather than a bad row."""
