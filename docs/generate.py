@@ -6,7 +6,7 @@ from pathlib import Path
 from pydantic import BaseModel
 from pydantic_core import PydanticUndefined
 
-from tunery.cli.compat.table import FLAGS, Combined, Ignored, Key, Refused
+from tunery.compat.table import FLAGS, Combined, Ignored, Key, Refused
 from tunery.settings.data import Reading, Source
 from tunery.settings.evaluating import Evaluating
 from tunery.settings.hardware import Hardware

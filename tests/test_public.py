@@ -4,7 +4,7 @@ import inspect
 from pathlib import Path
 
 import tunery
-from tunery.cli.compat.table import FLAGS, Refused
+from tunery.compat.table import FLAGS, Refused
 from tunery.cli.main import _parser
 from tunery.core.types import Step
 from tunery.settings.data import Source

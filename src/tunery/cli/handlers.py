@@ -10,7 +10,7 @@ from tunery.core.errors import DataError, SettingError
 
 def _settings(options: argparse.Namespace) -> dict[str, Any]:
     """The recipe file with the flags over it, checked before torch is imported."""
-    from tunery.cli.compat.command import is_theirs, with_their_file
+    from tunery.compat.command import is_theirs, with_their_file
     from tunery.cli.flags import recipe_values
     from tunery.settings.loading import make_recipe, merge, read_yaml
 
@@ -21,11 +21,11 @@ def _settings(options: argparse.Namespace) -> dict[str, Any]:
 
 
 def _translated(values: dict[str, Any]) -> dict[str, Any]:
-    from tunery.cli.compat.command import Command
-    from tunery.cli.compat.translation import translate
+    from tunery.compat.command import Command
+    from tunery.compat.translation import translate
 
     keys = translate(command := Command(values))
-    from tunery.cli.compat.inferring import settle  # it imports torch
+    from tunery.compat.inferring import settle  # it imports torch
 
     return settle(command, keys)
 

@@ -6,7 +6,7 @@ from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
-from tunery.cli.compat.table import DEFAULTS, FLAGS, SCRIPT_METHODS, Combined, Ignored, Key, Refused, Script
+from tunery.compat.table import DEFAULTS, FLAGS, SCRIPT_METHODS, Combined, Ignored, Key, Refused, Script
 from tunery.core.errors import SettingError
 from tunery.settings.loading import read_yaml
 from tunery.settings.recipe import Recipe

@@ -5,8 +5,8 @@ from functools import cached_property
 from pathlib import Path
 from typing import Any
 
-from tunery.cli.compat.command import Command
-from tunery.cli.compat.translation import Keys
+from tunery.compat.command import Command
+from tunery.compat.translation import Keys
 from tunery.core.errors import DataError
 from tunery.core.types import Tokenizer
 from tunery.data.readers import open_source

@@ -8,7 +8,7 @@ from collections.abc import Callable
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
-from tunery.cli.compat.command import Command
+from tunery.compat.command import Command
 from tunery.core.errors import SettingError
 from tunery.settings.recipe import Recipe
 

@@ -7,9 +7,9 @@ from typing import Any
 import yaml
 from transformers import PreTrainedConfig
 
-from tunery.cli.compat import scripts, streaming
-from tunery.cli.compat.command import Command
-from tunery.cli.compat.translation import INTERVALS, Keys, drafted, evaluates, translate
+from tunery.compat import scripts, streaming
+from tunery.compat.command import Command
+from tunery.compat.translation import INTERVALS, Keys, drafted, evaluates, translate
 from tunery.core.console import notice, silenced
 from tunery.devices.accelerators import find_device_type
 from tunery.devices.distributed.rendezvous import given_place

@@ -4,9 +4,9 @@ from importlib.util import find_spec
 from pathlib import Path
 from typing import Any, get_args
 
-from tunery.cli.compat import streaming
-from tunery.cli.compat.command import Command, refusal
-from tunery.cli.compat.table import GLUE, GLUE_TASKS, METRIC_NAMES, PRECISIONS, SCRIPT_METHODS
+from tunery.compat import streaming
+from tunery.compat.command import Command, refusal
+from tunery.compat.table import GLUE, GLUE_TASKS, METRIC_NAMES, PRECISIONS, SCRIPT_METHODS
 from tunery.core.console import warn
 from tunery.core.errors import SettingError
 from tunery.settings.loading import make_recipe, merge, read_yaml
