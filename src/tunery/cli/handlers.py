@@ -10,24 +10,13 @@ from tunery.core.errors import DataError, SettingError
 
 def _settings(options: argparse.Namespace) -> dict[str, Any]:
     """The recipe file with the flags over it, checked before torch is imported."""
-    from tunery.compat.command import is_theirs, with_their_file
     from tunery.cli.flags import recipe_values
-    from tunery.settings.loading import make_recipe, merge, read_yaml
+    from tunery.compat.reading import read_settings, with_their_file
+    from tunery.settings.loading import make_recipe
 
-    file, flags = read_yaml(options.recipe) if options.recipe else {}, with_their_file(recipe_values(options))
-    settings = _translated(file | flags) if is_theirs(file | flags) else merge(file, flags)
+    settings = read_settings(options.recipe, with_their_file(recipe_values(options)))
     make_recipe(settings)
     return settings
-
-
-def _translated(values: dict[str, Any]) -> dict[str, Any]:
-    from tunery.compat.command import Command
-    from tunery.compat.translation import translate
-
-    keys = translate(command := Command(values))
-    from tunery.compat.inferring import settle  # it imports torch
-
-    return settle(command, keys)
 
 
 def _say(text: str) -> None:
@@ -37,7 +26,7 @@ def _say(text: str) -> None:
 
 
 def train(options: argparse.Namespace) -> None:
-    """Train a model, from a recipe, flags, or a command for the Trainer or TRL."""
+    """Train a model, from a recipe, flags, or another tool's command or config."""
     settings = _settings(options)
     _say(f"The model is in {tunery.train(**settings).model}")
 

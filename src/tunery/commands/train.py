@@ -2,9 +2,9 @@
 
 import os
 from functools import partial
-from pathlib import Path
 from typing import Any
 
+from tunery.compat.reading import read_settings
 from tunery.devices.accelerators import open_device
 from tunery.devices.team import Team
 from tunery.evaluation.evaluator import Evaluator
@@ -17,7 +17,7 @@ from tunery.run.publishing import hand_back, rehearse
 from tunery.run.quantized import with_stored_quantization
 from tunery.run.resolving import resolve, today
 from tunery.run.trainer import Trainer
-from tunery.settings.loading import make_recipe, merge, read_yaml
+from tunery.settings.loading import make_recipe
 from tunery.settings.recipe import Recipe
 from tunery.storage.folder import Run
 
@@ -27,7 +27,7 @@ def train(recipe: str | os.PathLike[str] | None = None, /, **settings: Any) -> R
 
     run = tunery.train(model="HuggingFaceTB/SmolLM2-135M-Instruct", data="chats.jsonl", lora={"rank": 16})
     """
-    return launch(train_with, make_recipe(merge(read_yaml(Path(recipe)) if recipe else {}, settings)))
+    return launch(train_with, make_recipe(read_settings(recipe, settings)))
 
 
 def train_with(recipe: Recipe, team: Team) -> Run:

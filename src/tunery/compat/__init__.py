@@ -1,1 +1,1 @@
-"""Command lines written for the `transformers` example scripts and for TRL's SFT script."""
+"""Other tools' commands and configs as recipes: the Trainer's, TRL's, Axolotl's and LLaMA-Factory's."""

@@ -8,8 +8,9 @@ import yaml
 from transformers import PreTrainedConfig
 
 from tunery.compat import scripts, streaming
-from tunery.compat.command import Command
-from tunery.compat.translation import INTERVALS, Keys, drafted, evaluates, translate
+from tunery.compat.command import Command, Given
+from tunery.compat.rules import Keys
+from tunery.compat.translation import INTERVALS, drafted, evaluates, translate
 from tunery.core.console import notice, silenced
 from tunery.devices.accelerators import find_device_type
 from tunery.devices.distributed.rendezvous import given_place
@@ -37,28 +38,36 @@ def settle(command: Command, keys: Keys) -> Keys:
         )
         keys |= _evaluation(command, keys, inputs)
         if "lora" in keys and "targets" not in keys["lora"]:
-            keys["lora"] |= {"targets": _usual_targets(inputs.config)}
+            keys["lora"] |= {"targets": usual_targets(inputs.config)}
         if "batch_size" not in command.ours:
-            keys["batch_size"] = _batch_size(command, keys)
+            keys["batch_size"] = batch_size(command, keys, command.on("packing"), command.on("line_by_line"))
+    scoring = drafted(command, keys).eval
+    if evaluates(command) and not scoring.data and scoring.holdout is None:
+        command.notices.append(
+            "There is nothing to evaluate on. Give --eval.data FILE or --eval.holdout 0.1."
+        )
+    return finish(command, keys, f"command as a recipe, with the defaults of {_SCRIPTS[command.script]}")
+
+
+def finish(command: Given, keys: Keys, title: str) -> Keys:
+    """What waits for the batch size: how far to stream, and the intervals that are shares of the run."""
+    with silenced():
         if streaming.follows_steps(command, draft := drafted(command, keys)):
             keys["data.limit"] = streaming.enough_rows(command, draft, new_job)
-        if streaming.is_on(command) and keys["eval.data"]:
+        if streaming.is_on(command) and keys.get("eval.data"):
             streaming.note_evaluation(command, keys["eval.data"])
         for key in INTERVALS:
             if isinstance(share := keys.get(key), float) and share < 1:
                 keys[key] = math.ceil(share * new_job(drafted(command, keys)).steps)
     settings = merge(merge({}, {key: value for key, value in keys.items() if value != {}}), command.ours)
-    recipe = make_recipe(settings)
-    if evaluates(command) and not recipe.eval.data and recipe.eval.holdout is None:
-        command.notices.append(
-            "There is nothing to evaluate on. Give --eval.data FILE or --eval.holdout 0.1."
-        )
-    settings = _with_numbers(settings, as_plain(recipe))
+    settings = _with_numbers(settings, as_plain(make_recipe(settings)))
     if not ((place := given_place()) and place.rank):
         for line in command.notices:
             notice(line)
-        text = yaml.safe_dump(settings, sort_keys=False, allow_unicode=True, default_flow_style=None)
-        notice(f"# The command as a recipe, with the defaults of {_SCRIPTS[command.script]}:\n{text}")
+        text = yaml.safe_dump(
+            as_plain(settings), sort_keys=False, allow_unicode=True, default_flow_style=None
+        )
+        notice(f"# The {title}:\n{text}")
     return settings
 
 
@@ -78,21 +87,22 @@ def _evaluation(command: Command, keys: Keys, inputs: scripts.Inputs) -> Keys:
     return {"eval.data": sets, "eval.best": first_set + metric}
 
 
-def _usual_targets(config: PreTrainedConfig) -> list[str] | None:
+def usual_targets(config: PreTrainedConfig) -> list[str] | None:
     from peft.utils import TRANSFORMERS_MODELS_TO_LORA_TARGET_MODULES_MAPPING as usual  # it takes a second
 
     return list(usual[config.model_type]) if config.model_type in usual else None
 
 
-def _batch_size(command: Command, keys: Keys) -> int:
+def batch_size(command: Given, keys: Keys, packed: bool, by_line: bool) -> int:
+    """Over all processes, and in examples where theirs counts `packed` blocks or goes `by_line`."""
     draft = drafted(command, keys)
     theirs = keys["batch_size"] * _processes(command, draft)
-    if command.on("packing"):
+    if packed:
         ratio = _examples_per_block(new_job(draft))
-        said = f"With --packing a batch is {theirs} blocks. One holds {ratio:.1f} examples on average"
-    elif command.on("line_by_line"):
+        said = f"With {command.said('packing')} a batch is {theirs} blocks. One holds {ratio:.1f} examples on average"
+    elif by_line:
         ratio = 1 / _documents_per_example(new_job(draft))
-        said = f"With --line_by_line a batch is {theirs} lines. An example holds {1 / ratio:.1f} on average"
+        said = f"Their batch is {theirs} lines. An example holds {1 / ratio:.1f} on average"
     else:
         return theirs
     ours = max(1, round(theirs * ratio))
@@ -100,7 +110,7 @@ def _batch_size(command: Command, keys: Keys) -> int:
     return ours
 
 
-def _processes(command: Command, draft: Hardware) -> int:
+def _processes(command: Given, draft: Hardware) -> int:
     if place := given_place():
         return place.size
     device_type = find_device_type(draft.device)

@@ -6,7 +6,7 @@ from pathlib import Path
 from typing import Any
 
 from tunery.compat.command import Command
-from tunery.compat.translation import Keys
+from tunery.compat.rules import Keys
 from tunery.core.errors import DataError
 from tunery.core.types import Tokenizer
 from tunery.data.readers import open_source
@@ -26,8 +26,9 @@ class Inputs:
 
     def __init__(self, draft: Recipe) -> None:
         self.draft = draft
-        self._model = find_model(draft.model, draft.revision, draft.trust_remote_code)
-        self.config = load_config(self._model)
+        live = not isinstance(draft.model, str)
+        self._model = None if live else find_model(draft.model, draft.revision, draft.trust_remote_code)
+        self.config = load_config(self._model) if self._model else draft.model.config
         self.opened = open_source(draft.sources[0])
         self.row: dict[str, Any] = getattr(next(iter(self.opened.rows()), None), "fields", {})
 

@@ -8,7 +8,7 @@ from collections.abc import Callable
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
-from tunery.compat.command import Command
+from tunery.compat.command import Given
 from tunery.core.errors import SettingError
 from tunery.settings.recipe import Recipe
 
@@ -21,16 +21,16 @@ _GROWTH = 16  # an estimate from few rows is not trusted further
 _SPARE = 1.05  # so that an estimate seldom falls just short, which would mean reading the stream again
 
 
-def is_on(command: Command) -> bool:
+def is_on(command: Given) -> bool:
     return command.on("streaming") or command.on("dataset_streaming")
 
 
-def follows_steps(command: Command, draft: Recipe) -> bool:
+def follows_steps(command: Given, draft: Recipe) -> bool:
     """Whether the steps decide how much is read. Recipe keys among the flags win."""
     return is_on(command) and bool(draft.steps) and not command.ours.keys() & {"data", "data.limit"}
 
 
-def first_limits(command: Command, keys: dict[str, Any], draft: Recipe) -> dict[str, Any]:
+def first_limits(command: Given, keys: dict[str, Any], draft: Recipe) -> dict[str, Any]:
     """Limits under which the data can be looked at, or a refusal if nothing says how much to read."""
     limits: dict[str, Any] = {}
     if follows_steps(command, draft):
@@ -49,14 +49,14 @@ def first_limits(command: Command, keys: dict[str, Any], draft: Recipe) -> dict[
     return limits
 
 
-def note_evaluation(command: Command, sets: dict[str, Any]) -> None:
+def note_evaluation(command: Given, sets: dict[str, Any]) -> None:
     if not command["max_eval_samples"] and any("limit" in source for source in sets.values()):
         command.notices.append(
             f"Evaluating on the stream's first {_EVAL_ROWS:,} rows. For more, give --max_eval_samples."
         )
 
 
-def enough_rows(command: Command, draft: Recipe, prepare: Callable[[Recipe], "Job"]) -> int:
+def enough_rows(command: Given, draft: Recipe, prepare: Callable[[Recipe], "Job"]) -> int:
     """The limit at which no step repeats an example, unless the data ends first."""
     held_out, (source,) = draft.eval.holdout or 0, draft.data
     needed = math.ceil((draft.steps or 0) * draft.batch_size / (1 - held_out)) + bool(held_out)

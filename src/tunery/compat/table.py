@@ -1,53 +1,21 @@
 """What each of their flags means here, and what they assume where a command says nothing."""
 
-from collections.abc import Mapping
-from dataclasses import dataclass
 from typing import Any, Literal
+
+from tunery.compat.rules import Combined, Ignored, Key, Refused, Rule, by_name
 
 Script = Literal["any", "examples", "trl"]
 """Whose flag it is: the Trainer's or both scripts', an example script's, or TRL's."""
 
 
-@dataclass(frozen=True)
-class Key:
-    """It is this recipe key. `values` lists those that are supported, with their names here."""
-
-    key: str
-    values: Mapping[Any, Any] | None = None
-
-
-@dataclass(frozen=True)
-class Combined:
-    """It decides `keys` together with other flags, in `translation`."""
-
-    keys: str
-
-
-@dataclass(frozen=True)
-class Ignored:
-    """It does not change what is learned."""
-
-    reason: str
-
-
-@dataclass(frozen=True)
-class Refused:
-    """It would change the result, unless it has one of the `harmless` values."""
-
-    way_out: str = "Leave it out."
-    harmless: tuple[Any, ...] = (None, False)
-
-
-Rule = Key | Combined | Ignored | Refused
-
-_OPTIMIZERS = {
+OPTIMIZERS = {
     **dict.fromkeys(("adamw_torch", "adamw_torch_fused", "adamw_torch_xla", "adamw_hf"), "adamw"),
     **dict.fromkeys(("adamw_apex_fused", "paged_adamw_32bit"), "adamw"),
-    **dict.fromkeys(("adamw_8bit", "adamw_bnb_8bit", "paged_adamw_8bit"), "adamw8bit"),
+    **dict.fromkeys(("adamw_8bit", "adamw_bnb_8bit", "paged_adamw_8bit", "adamw_torch_8bit"), "adamw8bit"),
 }
 _SCHEDULES = {name: name for name in ("linear", "cosine", "constant")} | {"constant_with_warmup": "constant"}
-_PLANNED = Ignored("tunery plans speed and memory itself")
-_LOGGED = Ignored("every step is logged")
+PLANNED = Ignored("tunery plans speed and memory itself")
+LOGGED = Ignored("every step is logged")
 
 _TABLE: dict[Script, dict[str, Rule]] = {
     "any": {
@@ -62,7 +30,7 @@ _TABLE: dict[Script, dict[str, Rule]] = {
         "learning_rate": Key("lr"),
         "lr_scheduler_type": Key("schedule", _SCHEDULES),
         "warmup_steps warmup_ratio": Combined("warmup"),
-        "optim": Key("optimizer", _OPTIMIZERS),
+        "optim": Key("optimizer", OPTIMIZERS),
         "weight_decay": Key("weight_decay"),
         "adam_beta1 adam_beta2": Combined("betas"),
         "adam_epsilon": Key("eps"),
@@ -89,12 +57,12 @@ _TABLE: dict[Script, dict[str, Rule]] = {
             "dataloader_prefetch_factor dataloader_multiprocessing_context dataloader_in_order "
             "length_column_name fsdp_config accelerator_config ddp_find_unused_parameters ddp_bucket_cap_mb "
             "ddp_broadcast_buffers ddp_static_graph ddp_backend ddp_timeout local_rank"
-        ): _PLANNED,
+        ): PLANNED,
         (
             "logging_strategy logging_first_step logging_dir logging_nan_inf_filter log_level "
             "log_level_replica log_on_each_node disable_tqdm include_num_input_tokens_seen "
             "skip_memory_metrics debug"
-        ): _LOGGED,
+        ): LOGGED,
         (
             "eval_on_start eval_delay prediction_loss_only eval_do_concat_batches eval_use_gather_object "
             "include_for_metrics batch_eval_metrics"
@@ -113,7 +81,7 @@ _TABLE: dict[Script, dict[str, Rule]] = {
             "upload afterwards, with `tunery export RUN --to PATH --push REPO`"
         ),
         "token hub_token use_auth_token": Ignored("log in with `hf auth login`, or set HF_TOKEN"),
-        "do_predict": Ignored("predict afterwards, with `tunery eval RUN --data FILE`"),
+        "do_predict": Ignored("predict afterwards, with `tunery predict RUN --data FILE --to FILE`"),
         "resume_from_checkpoint": Refused(
             "`tunery resume RUN` goes on with a run of tunery's. A Trainer's checkpoint can be the model "
             "of a new run."
@@ -142,10 +110,10 @@ _TABLE: dict[Script, dict[str, Rule]] = {
         "source_prefix": Key("system"),
         "max_target_length val_max_target_length generation_max_length": Combined("max_new_tokens"),
         "predict_with_generate": Key("eval.metrics", {True: ["rouge"], False: []}),
-        "pad_to_max_length preprocessing_num_workers overwrite_cache use_fast_tokenizer": _PLANNED,
+        "pad_to_max_length preprocessing_num_workers overwrite_cache use_fast_tokenizer": PLANNED,
         "cache_dir": Ignored("HF_HOME and TUNERY_CACHE say where the caches are"),
         "test_file test_split_name max_predict_samples": Ignored(
-            "predict afterwards, with `tunery eval RUN --data FILE`"
+            "predict afterwards, with `tunery predict RUN --data FILE --to FILE`"
         ),
         "ignore_mismatched_sizes": Ignored("a head of another size is always replaced"),
         "shuffle_train_dataset": Combined("shuffle"),
@@ -159,9 +127,9 @@ _TABLE: dict[Script, dict[str, Rule]] = {
         "source_lang target_lang forced_bos_token": Refused(
             "Give --format, a function from a row to its prompt and completion."
         ),
-        "lang": Refused("A multilingual model keeps its tokenizer's language: leave it out."),
+        "lang": Refused("A multilingual model keeps its tokenizer's language."),
         "text_column_delimiter": Refused("Columns are joined by a blank line.", (" ", "\n", "\\n")),
-        "num_beams generation_num_beams": Refused("Evaluation is greedy: leave it out.", (None, 1)),
+        "num_beams generation_num_beams": Refused("Evaluation is greedy.", (None, 1)),
         "keep_linebreaks ignore_pad_token_for_loss": Refused(harmless=(True,)),
         "sortish_sampler generation_config resize_position_embeddings": Refused(),
     },
@@ -180,9 +148,9 @@ _TABLE: dict[Script, dict[str, Rule]] = {
         (
             "padding_free pad_to_multiple_of pad_token eval_packing dataset_num_proc "
             "activation_offloading ignore_bias_buffers bnb_4bit_quant_storage"
-        ): _PLANNED,
+        ): PLANNED,
         "shuffle_dataset": Combined("shuffle"),
-        "packing_strategy": Refused("Examples are never split or joined: leave it out.", ("bfd",)),
+        "packing_strategy": Refused("Examples are never split or joined.", ("bfd",)),
         "truncation_mode": Refused(harmless=("keep_start",)),
         "loss_type": Refused(harmless=("nll", "chunked_nll")),
         "lora_task_type": Refused(harmless=("CAUSAL_LM",)),
@@ -195,11 +163,11 @@ _TABLE: dict[Script, dict[str, Rule]] = {
 }
 
 FLAGS: dict[str, tuple[Script, Rule]] = {
-    name: (script, rule)
-    for script, rules in _TABLE.items()
-    for names, rule in rules.items()
-    for name in names.split()
+    name: (script, rule) for script, rules in _TABLE.items() for name, rule in by_name(rules).items()
 }
+RULES = {name: rule for name, (_, rule) in FLAGS.items()}
+TRAINER = by_name(_TABLE["any"])
+"""The rules that hold for every tool that is built on the Trainer."""
 
 _COMMON = {
     "per_device_train_batch_size": 8,

@@ -5,47 +5,54 @@ from pathlib import Path
 from typing import Any, get_args
 
 from tunery.compat import streaming
-from tunery.compat.command import Command, refusal
+from tunery.compat.command import Command, Given
+from tunery.compat.rules import Keys, refusal
 from tunery.compat.table import GLUE, GLUE_TASKS, METRIC_NAMES, PRECISIONS, SCRIPT_METHODS
 from tunery.core.console import warn
 from tunery.core.errors import SettingError
 from tunery.settings.loading import make_recipe, merge, read_yaml
 from tunery.settings.recipe import Recipe, TrackerName
 
-Keys = dict[str, Any]
 INTERVALS = ("eval.every", "save.every")
 
 
 def translate(command: Command) -> Keys:
     """Dotted keys. `batch_size` is one process's, and an interval may still be a share of the run."""
-    _refuse_combinations(command)
-    keys = _method(command) | command.renamed() | _data(command) | _optimizer(command) | _lora(command)
-    keys |= _hardware(command) | _evaluation(command) | _saving(command) | _trackers(command)
+    keys = of_trainer(command) | _method(command) | _data(command) | _lora(command)
+    if command.script == "trl" and command["bf16"] is None and not command.on("fp16"):
+        keys["precision"] = "auto"  # TRL's default is bf16, which would crawl where it is only emulated
     if command.on("shuffle_dataset") or command.on("shuffle_train_dataset"):
         keys["shuffle"] = True  # even with a sequential sampler
     draft = drafted(command, keys)  # to refuse before torch is imported
     return keys | streaming.first_limits(command, keys, draft) if streaming.is_on(command) else keys
 
 
-def drafted(command: Command, keys: Keys) -> Recipe:
+def of_trainer(command: Given) -> Keys:
+    """What every tool that is built on the Trainer leaves to it."""
+    _refuse_combinations(command)
+    keys = command.renamed() | _optimizer(command) | _hardware(command) | _evaluation(command)
+    return keys | _saving(command) | _trackers(command)
+
+
+def drafted(command: Given, keys: Keys) -> Recipe:
     """The recipe so far, without its intervals."""
     known = {key: value for key, value in keys.items() if key not in INTERVALS}
     return make_recipe(merge(merge({}, known), command.ours))
 
 
-def _refuse_combinations(command: Command) -> None:
+def _refuse_combinations(command: Given) -> None:
     """Flags that are harmless or supported, except with these values or companions."""
     if command.on("shuffle_train_dataset") and command["max_train_samples"]:
-        way_out = "A limit takes the first rows here: leave one out."
+        way_out = "A limit takes the first rows here: shuffle the file itself."
         raise SettingError(refusal("--shuffle_train_dataset with --max_train_samples", way_out))
     accelerator = command["accelerator_config"]
     if isinstance(accelerator, str) and Path(accelerator).is_file():
         accelerator = read_yaml(Path(accelerator))
     if isinstance(accelerator, dict) and accelerator.get("split_batches"):
-        way_out = "Leave it out, and give --batch-size, which is over all devices."
+        way_out = "In its place, give --batch-size, which is over all devices."
         raise SettingError(refusal("--accelerator_config with split_batches", way_out))
     if isinstance(accelerator, dict) and "num_steps" in str(accelerator.get("gradient_accumulation_kwargs")):
-        way_out = "Leave it out, and give --gradient_accumulation_steps."
+        way_out = "In its place, give --gradient_accumulation_steps."
         raise SettingError(refusal("--accelerator_config with num_steps", way_out))
     if command.number("eval_delay") and command.on("load_best_model_at_end"):
         warn("--eval_delay is not applied, so an earlier evaluation can be the best too.")
@@ -130,7 +137,7 @@ def _source(settings: Keys, limit: object) -> Keys:
     return {key: value for key, value in (settings | {"limit": limit or None}).items() if value is not None}
 
 
-def _optimizer(command: Command) -> Keys:
+def _optimizer(command: Given) -> Keys:
     keys: Keys = {
         "batch_size": command.count("per_device_train_batch_size")
         * command.count("gradient_accumulation_steps")
@@ -158,33 +165,35 @@ def _lora(command: Command) -> Keys:
         ]:
             command.notices.append(f"Ignoring {', '.join(unused)}, as TRL does without --use_peft.")
         return {}
+    return {"lora": adapter(command)}
+
+
+def adapter(command: Given) -> Keys:
     lora: Keys = {"rank": command.count("lora_r")}
     lora |= {"alpha": command.number("lora_alpha"), "dropout": command.number("lora_dropout")}
     if targets := command.words("lora_target_modules"):
         lora["targets"] = None if targets == ["all-linear"] else targets
     if trained := command.words("lora_modules_to_save"):
         lora["train"] = trained
-    return {"lora": lora | {key: True for key in ("dora", "rslora") if command.on(f"use_{key}")}}
+    return lora | {key: True for key in ("dora", "rslora") if command.on(f"use_{key}")}
 
 
-def _hardware(command: Command) -> Keys:
+def _hardware(command: Given) -> Keys:
     stored = next((name for name in ("dtype", "torch_dtype") if command[name]), None)
     if command.on("bf16") or command.on("fp16"):
         precision = "bf16" if command.on("bf16") else "fp16"
-    elif command.script == "trl" and command["bf16"] is None:
-        precision = "auto"  # TRL's default is bf16, which would crawl where it is only emulated
     else:
         precision = command.choice(stored, PRECISIONS) if stored else "fp32"
     sharded = command["fsdp"] not in (None, False, "no_shard")
     return {"precision": precision} | ({"shard": True} if sharded else {})
 
 
-def _interval(command: Command, strategy: str, steps: str, *others: str) -> Any:
+def _interval(command: Given, strategy: str, steps: str, *others: str) -> Any:
     choices = {"steps": command.number(steps), "epoch": "epoch"} | dict.fromkeys(("no", *others))
     return command.choice(strategy, choices)
 
 
-def _evaluation_interval(command: Command) -> Any:
+def _evaluation_interval(command: Given) -> Any:
     strategy = "evaluation_strategy" if "evaluation_strategy" in command.given else "eval_strategy"
     return _interval(command, strategy, "eval_steps" if command.number("eval_steps") else "logging_steps")
 
@@ -193,7 +202,7 @@ def evaluates(command: Command) -> bool:
     return bool(_evaluation_interval(command)) or (command.script == "examples" and command.on("do_eval"))
 
 
-def _evaluation(command: Command) -> Keys:
+def _evaluation(command: Given) -> Keys:
     keys: Keys = {}
     if every := _evaluation_interval(command):
         keys["eval.every"] = every
@@ -210,7 +219,7 @@ def _evaluation(command: Command) -> Keys:
     return keys
 
 
-def _saving(command: Command) -> Keys:
+def _saving(command: Given) -> Keys:
     if every := _interval(command, "save_strategy", "save_steps", "best"):
         limited = command.number("save_total_limit") > 0
         return {"save.every": every, "save.keep": command.count("save_total_limit") if limited else "all"}
@@ -218,7 +227,7 @@ def _saving(command: Command) -> Keys:
     return {"save.keep": 1}
 
 
-def _trackers(command: Command) -> Keys:
+def _trackers(command: Given) -> Keys:
     known, wanted = get_args(TrackerName), command.words("report_to")
     if wanted == ["all"]:
         wanted = [name for name in known if find_spec(name)]

@@ -1,6 +1,5 @@
 """Metrics of generated text, by name or as a user's function. They serve evaluation and RL rewards."""
 
-import difflib
 import re
 from collections.abc import Callable, Collection, Sequence
 from functools import partial
@@ -11,6 +10,7 @@ import numpy as np
 from tunery.core.errors import SettingError
 from tunery.core.imports import function_name, is_reference, load_function
 from tunery.core.metric import Metric
+from tunery.core.spelling import did_you_mean
 from tunery.metrics import answers, overlap
 from tunery.metrics.functions import FunctionMetric, function_metric
 
@@ -97,7 +97,7 @@ def _known(name: str, setting: str, others: Sequence[str]) -> str:
     if found := spelled(name):
         return found
     known = [*NAMES, *others]
-    near = "".join(f" Did you mean {each}?" for each in difflib.get_close_matches(name, known, 1))
+    near = did_you_mean(name, known)
     raise SettingError(
         f"{setting}: there is no metric '{name}'.{near} Choose from {', '.join(known)}, "
         "or give a function as file.py:name."

@@ -12,13 +12,25 @@ from tunery.settings.base import Function, Many, Named, Section
 from tunery.settings.scopes import Always, Framing, Needs, OfFiles, OfLearning, OfMeaning, OfSource
 
 
+class Renaming(Section):
+    """A column of messages, with new names for their keys and for their roles."""
+
+    column: str
+    keys: dict[str, str] = {}
+    roles: dict[str, str] = {}
+
+
+Pattern = str | Annotated[list[str | None], Field(min_length=1)] | Renaming
+"""How `format` makes a column: a text with `{column}`s, or the first of several whose cells are filled."""
+
+
 class Reading(Section):
     """How rows are read. The recipe's values are the defaults of each source."""
 
     columns: Annotated[OfMeaning[dict[str, str | list[str]] | None], Needs.COLUMNS] = None
     """Which column plays which role, as in {prompt: question, completion: answer}. Default: detected."""
-    format: Always[OfMeaning[Function | None]] = None
-    """A function from a row to a row of a known shape, to a text, or to None to drop it."""
+    format: Always[OfMeaning[Function | dict[str, Pattern] | None]] = None
+    """A function from a row to a known shape, a text or None; or new columns, as in {text: 'Q: {title}'}."""
     system: Annotated[Framing[OfMeaning[str | None]], Needs.METHOD | Needs.CHATS | Needs.NO_SYSTEM] = None
     """A system prompt for the chats that have none."""
     encoding: Annotated[OfFiles[str | None], Needs.TEXT_FILE] = None

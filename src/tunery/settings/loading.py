@@ -1,6 +1,5 @@
 """From a YAML file, flags and keywords to a checked recipe, and back to plain data."""
 
-import difflib
 import inspect
 import re
 import typing
@@ -12,6 +11,7 @@ import yaml
 from pydantic import BaseModel, ValidationError
 
 from tunery.core.errors import SettingError
+from tunery.core.spelling import nearest
 from tunery.settings.data import Source, lists_sources
 from tunery.settings.recipe import Recipe
 from tunery.settings.scopes import fields
@@ -149,12 +149,10 @@ def _explain(key: str, problems: list[Any]) -> str:
 def _suggest(key: str) -> str:
     if "accum" in key:
         return "There is no accumulation to set: batch_size is the examples in one update, on any hardware."
-    known, plain = _known_keys(), key.lower().replace("-", "_")
+    known = _known_keys()
     by_name = {name.rpartition(".")[2]: name for name in reversed(known)} | {"learning_rate": "lr"}
-    nearest = difflib.get_close_matches(plain, known, 1, 0.7) or [
-        by_name[name] for name in difflib.get_close_matches(plain.rpartition(".")[2], by_name, 1, 0.5)
-    ]
-    return f"Did you mean '{nearest[0]}'?" if nearest else "`tunery train --help` lists them."
+    found = nearest(key, known) or by_name.get(nearest(key.rpartition(".")[2], by_name) or "")
+    return f"Did you mean '{found}'?" if found else "`tunery train --help` lists them."
 
 
 def as_plain(value: Any) -> Any:

@@ -1,11 +1,11 @@
 """Which column plays which role."""
 
-import difflib
 import shlex
 from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
 
 from tunery.core.errors import SettingError
+from tunery.core.spelling import did_you_mean
 from tunery.data.schema.messages import RowError, as_text, fold
 
 Roles = Mapping[str, Sequence[str]]
@@ -24,7 +24,7 @@ class Columns:
                 fold(key) if fold(key) in roles else next((r for r in roles if fold(key) in roles[r]), None)
             )
             if role is None:
-                near = "".join(f" Did you mean {r}?" for r in difflib.get_close_matches(fold(key), roles, 1))
+                near = did_you_mean(key, roles)
                 raise SettingError(f"columns: '{key}' is not a role.{near} The roles are {', '.join(roles)}.")
             if role in self.given or not names:
                 raise SettingError(f"columns: give the role {role} once, with at least one column.")

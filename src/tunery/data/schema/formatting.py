@@ -4,12 +4,14 @@ import copy
 import hashlib
 from collections.abc import Iterable, Mapping
 from contextlib import suppress
+from functools import partial
 from typing import Any
 
 from tunery.core.imports import load_function
 from tunery.data.readers.base import Opened
 from tunery.data.rows import Dropped, Malformed, Row
 from tunery.data.schema.messages import RowError
+from tunery.data.schema.patterns import Unfilled, fill
 from tunery.settings.data import Reading
 
 
@@ -17,7 +19,11 @@ class Format:
     """Where there is no function, it is false and leaves rows as they are."""
 
     def __init__(self, reading: Reading) -> None:
-        self._function = load_function(reading.format, "format") if reading.format else None
+        given, self._function = reading.format, None
+        if given:
+            self._function = (
+                partial(fill, given) if isinstance(given, dict) else load_function(given, "format")
+            )
 
     def __bool__(self) -> bool:
         return self._function is not None
@@ -29,6 +35,8 @@ class Format:
         try:
             # The first rows are read twice, and it may edit its argument.
             result = self._function(copy.deepcopy(fields))
+        except Unfilled:
+            raise
         except (Exception, SystemExit) as error:
             raise RowError(
                 f"`format` raised {type(error).__name__}: {error}. Fix the function or the row."
