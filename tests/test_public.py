@@ -4,8 +4,8 @@ import inspect
 from pathlib import Path
 
 import tunery
-from tunery.compat.table import FLAGS, Refused
 from tunery.cli.main import _parser
+from tunery.compat.table import FLAGS, Refused
 from tunery.core.types import Step
 from tunery.settings.data import Source
 from tunery.settings.recipe import Recipe

@@ -9,8 +9,8 @@ from tiny_models import chat_rows, labelled_rows, write_jsonl, write_prose
 from transformers import AutoTokenizer
 
 from tunery.cli import handlers as commands
-from tunery.compat.table import DEFAULTS, FLAGS
 from tunery.cli.main import _parser, main
+from tunery.compat.table import DEFAULTS, FLAGS
 from tunery.run.job import new_job
 from tunery.settings.loading import as_plain, make_recipe
 

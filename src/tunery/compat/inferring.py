@@ -19,7 +19,7 @@ from tunery.settings.data import Source
 from tunery.settings.hardware import Hardware
 from tunery.settings.loading import as_plain, make_recipe, merge
 
-_SCRIPTS = {"trl": "TRL's SFT script", "examples": "a transformers example script"}
+_SCRIPTS = {"trl": "TRL's script", "examples": "a transformers example script"}
 _SAMPLE = 1000
 """As many rows as TRL packs together."""
 
@@ -99,7 +99,8 @@ def batch_size(command: Given, keys: Keys, packed: bool, by_line: bool) -> int:
     theirs = keys["batch_size"] * _processes(command, draft)
     if packed:
         ratio = _examples_per_block(new_job(draft))
-        said = f"With {command.said('packing')} a batch is {theirs} blocks. One holds {ratio:.1f} examples on average"
+        said = f"With {command.said('packing')} a batch is {theirs} blocks. "
+        said += f"One holds {ratio:.1f} examples on average"
     elif by_line:
         ratio = 1 / _documents_per_example(new_job(draft))
         said = f"Their batch is {theirs} lines. An example holds {1 / ratio:.1f} on average"

@@ -52,5 +52,6 @@ def _refuse_stray(name: str) -> None:
         if isinstance(rule := rules[rule.flag] if isinstance(rule, Alias) else rule, Key | Combined):
             ours = rule.key if isinstance(rule, Key) else rule.keys
             raise SettingError(
-                f"'{name}' is a setting of {owner}, which tunery calls: {ours}. A whole {whole}, is translated."
+                f"'{name}' is a setting of {owner}, which tunery calls: {ours}. "
+                f"A whole {whole}, is translated."
             )

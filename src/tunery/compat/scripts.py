@@ -7,6 +7,7 @@ from typing import Any
 
 from tunery.compat.command import Command
 from tunery.compat.rules import Keys
+from tunery.compat.table import TRL_LOSSES
 from tunery.core.errors import DataError
 from tunery.core.types import Tokenizer
 from tunery.data.readers import open_source
@@ -68,11 +69,14 @@ def train_split(command: Command, draft: Recipe) -> Keys:
 
 def as_trl(command: Command, inputs: Inputs) -> Keys:
     row, field = inputs.row, command["dataset_text_field"] or "text"
-    keys: Keys = {"train_on": "answers" if _trains_answers(command, row) else "all"}
+    keys: Keys = {}
     if command["router_aux_loss_coef"] is None:
         keys |= _own_balancing(command, inputs)
     if command["max_length"] is None and not command["max_seq_length"]:  # TRL then cuts nothing
         keys["max_length"] = position_limit(inputs.config, inputs.tokenizer)
+    if inputs.draft.method in TRL_LOSSES.keys() - {"sft"}:
+        return keys
+    keys["train_on"] = "answers" if _trains_answers(command, row) else "all"
     if "input_ids" in row:
         return keys
     if not inputs.has_answers and (field in row or command["dataset_text_field"]):

@@ -48,6 +48,7 @@ _TABLE: dict[Script, dict[str, Rule]] = {
         "load_best_model_at_end metric_for_best_model greater_is_better": Combined("eval.best, eval.goal"),
         "save_strategy save_steps save_total_limit": Combined("save.every, save.keep"),
         "report_to": Combined("trackers"),
+        "overwrite_output_dir resume_from_checkpoint": Combined("overwrite, resume"),
         (
             "gradient_checkpointing gradient_checkpointing_kwargs activation_checkpointing "
             "activation_checkpointing_kwargs auto_find_batch_size per_device_eval_batch_size "
@@ -71,7 +72,6 @@ _TABLE: dict[Script, dict[str, Rule]] = {
             "save_only_model save_safetensors save_on_each_node enable_jit_checkpoint ignore_data_skip "
             "restore_callback_states_from_checkpoint"
         ): Ignored("a checkpoint always holds all that `tunery resume` needs"),
-        "overwrite_output_dir": Ignored("a run is never overwritten"),
         "full_determinism data_seed": Ignored("`seed` decides all that is random"),
         "remove_unused_columns label_names": Ignored("columns are detected, or named with `columns`"),
         "run_name project trackio_space_id trackio_bucket_id trackio_static_space_id": Ignored(
@@ -82,10 +82,6 @@ _TABLE: dict[Script, dict[str, Rule]] = {
         ),
         "token hub_token use_auth_token": Ignored("log in with `hf auth login`, or set HF_TOKEN"),
         "do_predict": Ignored("predict afterwards, with `tunery predict RUN --data FILE --to FILE`"),
-        "resume_from_checkpoint": Refused(
-            "`tunery resume RUN` goes on with a run of tunery's. A Trainer's checkpoint can be the model "
-            "of a new run."
-        ),
         "deepspeed parallelism_config": Refused("To spread a model over devices, give --shard."),
         "label_smoothing_factor neftune_noise_alpha": Refused(harmless=(None, 0)),
         "average_tokens_across_devices": Refused(harmless=(True,)),
@@ -152,7 +148,13 @@ _TABLE: dict[Script, dict[str, Rule]] = {
         "shuffle_dataset": Combined("shuffle"),
         "packing_strategy": Refused("Examples are never split or joined.", ("bfd",)),
         "truncation_mode": Refused(harmless=("keep_start",)),
-        "loss_type": Refused(harmless=("nll", "chunked_nll")),
+        "loss_type": Combined("method"),
+        "cpo_alpha": Refused("SimPO has no supervised term here.", (0,)),
+        "disable_dropout": Refused("Preferences are learned with dropout off.", (True,)),
+        "f_divergence_type": Refused(harmless=("reverse_kl",)),
+        "max_completion_length max_prompt_length": Refused("A row is cut at max_length, as a whole."),
+        "label_smoothing alpha ld_alpha loss_weights use_weighting sync_ref_model": Refused(),
+        "precompute_ref_log_probs precompute_ref_batch_size padding_value generate_during_eval": PLANNED,
         "lora_task_type": Refused(harmless=("CAUSAL_LM",)),
         "bnb_4bit_quant_type": Refused(harmless=("nf4",)),
         "router_aux_loss_coef": Key("balancing_loss"),
@@ -200,6 +202,15 @@ SCRIPT_METHODS = {
     "sft": ("text_column", "summary_column", "source_prefix", "max_source_length", "predict_with_generate"),
 }
 """The flags that tell which example script a command was for."""
+
+TRL_LOSSES = {
+    "sft": ("nll", "chunked_nll"),
+    "dpo": ("sigmoid",),
+    "kto": ("kto",),
+    "simpo": ("simpo",),
+    "orpo": (),
+}
+"""The methods that TRL's commands can be for, each with its values of --loss_type."""
 
 GLUE = "nyu-mll/glue"
 GLUE_TASKS = ("cola", "mnli", "mrpc", "qnli", "qqp", "rte", "sst2", "stsb", "wnli")

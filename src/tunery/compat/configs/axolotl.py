@@ -8,7 +8,7 @@ from tunery.compat.configs.axolotl_table import DEFAULTS, RULES
 from tunery.compat.configs.common import of_tool, unquantized
 from tunery.compat.configs.config import Config, Tool, Wanted
 from tunery.compat.rules import Keys, refusal
-from tunery.compat.translation import adapter
+from tunery.compat.translation import adapter, as_simpo
 from tunery.core.errors import SettingError
 
 _METHODS = {name: name for name in ("dpo", "kto", "orpo", "simpo")}
@@ -25,6 +25,9 @@ def translate(config: Config, path: Path) -> Wanted:
     special = ("special_tokens.bos_token", "special_tokens.unk_token")
     wanted.tokens = {key: config.text(key) for key in special if config[key]}
     _weights(config, wanted)
+    wanted.language_only = config.on("freeze_mm_modules") or not config["processor_type"]
+    if not wanted.language_only and (wanted.all_linear or not config["adapter"]):
+        wanted.images = {"train_vision": True}
     read_data(config, wanted)
     return wanted
 
@@ -75,9 +78,7 @@ def _method(config: Config) -> Keys:
     if beta := next((key for key in ("trl.beta", "rl_beta", "dpo_beta", "orpo_alpha") if config[key]), None):
         keys["beta"] = config.number(beta)
     if keys["method"] == "simpo":
-        if config["cpo_alpha"] is None:
-            raise SettingError(refusal("cpo_alpha, which is 1 if unsaid,", "For SimPO alone, set it to 0."))
-        keys |= {"beta": keys.get("beta", 0.1), "simpo_gamma": config.number("simpo_gamma")}
+        return as_simpo(config) | keys | {"simpo_gamma": config.number("simpo_gamma")}
     return keys
 
 

@@ -14,7 +14,8 @@ _TASK = "Below is an instruction that describes a task"
 _ASK = ". Write a response that appropriately completes the request.\n\n### Instruction:\n{instruction}\n\n"
 _ALPACA = {
     "prompt": [
-        f"{_TASK}, paired with an input that provides further context{_ASK}### Input:\n{{input}}\n\n### Response:\n",
+        f"{_TASK}, paired with an input that provides further context{_ASK}"
+        "### Input:\n{input}\n\n### Response:\n",
         f"{_TASK}{_ASK}### Response:\n",
     ],
     "completion": "{output}",

@@ -3,6 +3,7 @@
 from tunery.compat.configs.common import FOUR_BITS, IN_TRACKER, MAX_LENGTH, NO_ADAPTER, SHARED
 from tunery.compat.rules import Alias, Combined, Ignored, Key, Refused, by_name
 from tunery.compat.table import LOGGED, PLANNED
+from tunery.compat.table import RULES as TRL
 
 OWN = by_name(
     {
@@ -28,7 +29,7 @@ OWN = by_name(
         "rl_beta dpo_beta orpo_alpha trl.beta": Combined("beta"),
         "kto_desirable_weight": Key("desirable_weight"),
         "kto_undesirable_weight": Key("undesirable_weight"),
-        "cpo_alpha": Refused("SimPO has no supervised term here.", (0,)),
+        "cpo_alpha": TRL["cpo_alpha"],
         "adapter lora_target_linear": Combined("lora"),
         "load_in_4bit load_in_8bit": Combined("quantize"),
         "unfrozen_parameters": Combined("freeze"),
@@ -42,6 +43,8 @@ OWN = by_name(
         "special_tokens.eos_token": Key("eos_token"),
         "tokens special_tokens.additional_special_tokens": Combined("new_tokens"),
         "special_tokens.bos_token special_tokens.unk_token": Combined("tokenizer"),
+        "image_size": Key("image_size"),
+        "processor_type freeze_mm_modules": Combined("train_vision"),
         "bfloat16 float16 float32": Combined("precision"),
         "fsdp_config": Combined("shard"),
         "plugins": Combined("compile"),
@@ -79,7 +82,7 @@ OWN = by_name(
             "that tracker is not supported"
         ),
         (
-            "model_type type_of_model tokenizer_type processor_type lora_fan_in_fan_out "
+            "model_type type_of_model tokenizer_type lora_fan_in_fan_out "
             "is_llama_derived_model is_mistral_derived_model is_qwen_derived_model is_falcon_derived_model "
             "model_quantization_config_kwargs.dequantize tokenizer_save_jinja_files"
         ): Ignored("the model's own files say how to load it"),
@@ -92,7 +95,7 @@ OWN = by_name(
         ),
         "save_first_step": SHARED["save_only_model"],
         "hf_use_auth_token": SHARED["token"],
-        "auto_resume_from_checkpoints": SHARED["resume_from_checkpoint"],
+        "auto_resume_from_checkpoints": Alias("resume_from_checkpoint"),
         (
             "bnb_config_kwargs.bnb_4bit_use_double_quant bnb_config_kwargs.bnb_4bit_compute_dtype "
             "bnb_config_kwargs.bnb_4bit_quant_storage bnb_config_kwargs.llm_int8_has_fp16_weight"
@@ -121,7 +124,7 @@ OWN = by_name(
             "rpo_alpha use_eaft use_pose scaling_softmax sage_attention s2_attention min_sample_len "
             "max_prompt_len eval_sequence_len dataset_exact_deduplication dataset_shard_num "
             "sample_packing_sequentially added_tokens_overrides fix_untrained_tokens shrink_embeddings "
-            "tokenizer_use_mistral_common trainer_cls role_boundaries processor_kwargs"
+            "tokenizer_use_mistral_common trainer_cls role_boundaries processor_kwargs image_resize_algorithm"
         ): Refused(),
     }
 )

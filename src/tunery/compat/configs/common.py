@@ -6,7 +6,7 @@ from pathlib import Path
 from tunery.compat.configs.config import Config
 from tunery.compat.rules import Alias, Combined, Ignored, Key, Keys, Refused, Rule, by_name, refusal
 from tunery.compat.table import OPTIMIZERS, RULES, TRAINER
-from tunery.compat.translation import of_trainer
+from tunery.compat.trainer import of_trainer
 from tunery.core.errors import SettingError
 from tunery.settings.loading import read_yaml
 

@@ -103,6 +103,10 @@ class Wanted:
     """Whether the weight of this name trains, in a model of so many layers."""
     tokens: dict[str, str] = field(default_factory=dict)
     """Special tokens that the tokenizer must have already, by their keys."""
+    images: Keys = field(default_factory=dict)
+    """Keys for a model that reads images."""
+    language_only: bool = False
+    """Whether all of such a model's image layers stay as they are."""
     longest_warmup: int | None = None
 
 

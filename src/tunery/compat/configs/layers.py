@@ -50,6 +50,12 @@ def frozen(model: PreTrainedModel, trains: Callable[[str, int], bool]) -> list[s
     return list(dict.fromkeys(filter(None, idle)))
 
 
+def beside_language(model: PreTrainedModel) -> list[str]:
+    """A multimodal model's parts, but for its language model and its head."""
+    own = {*model.get_decoder().parameters(), *model.get_output_embeddings().parameters()}
+    return frozen(model, lambda name, _: model.get_parameter(name) in own)
+
+
 def _prefixes(name: str) -> list[str]:
     parts = name.split(".")
     return [".".join(parts[:end]) for end in range(1, len(parts) + 1)]

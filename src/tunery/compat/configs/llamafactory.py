@@ -1,5 +1,6 @@
 """From a LLaMA-Factory config to recipe keys."""
 
+import math
 import re
 from collections.abc import Callable
 from pathlib import Path
@@ -34,7 +35,23 @@ def translate(config: Config, path: Path) -> Wanted:
     wanted.all_linear = config["lora_target_modules"] == ["all-linear"]
     if config["finetuning_type"] == "freeze":
         wanted.trains = _unfrozen(config)
+    _images(config, wanted)
     return wanted
+
+
+def _images(config: Config, wanted: Wanted) -> None:
+    tower, projector = config.on("freeze_vision_tower"), config.on("freeze_multi_modal_projector")
+    wanted.language_only = tower and projector
+    if "image_max_pixels" in config.given or any(
+        "images" in s.get("format", ()) for s in wanted.keys["data"]
+    ):
+        wanted.images["image_size"] = math.isqrt(config.count("image_max_pixels"))
+    if not tower:
+        wanted.images["train_vision"] = True
+        if projector:
+            config.notices.append(
+                "freeze_multi_modal_projector: where the tower trains, the projector does too."
+            )
 
 
 def _method(config: Config) -> Keys:

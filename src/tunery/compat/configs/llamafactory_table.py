@@ -31,6 +31,8 @@ OWN = by_name(
         "neat_packing": Combined("batch_size"),
         "add_tokens add_special_tokens": Combined("new_tokens"),
         "disable_shuffling": Key("shuffle", {True: False, False: True}),
+        "image_max_pixels": Combined("image_size"),
+        "freeze_vision_tower freeze_multi_modal_projector": Combined("train_vision"),
         "pure_bf16": Combined("precision"),
         "moe_aux_loss_coef": Key("balancing_loss"),
         "early_stopping_steps": Key("eval.patience"),
@@ -46,7 +48,7 @@ OWN = by_name(
             "plot_loss print_param_status include_effective_tokens_per_second compute_accuracy "
             "eval_on_each_dataset"
         ): LOGGED,
-        "use_swanlab swanlab_project swanlab_run_name swanlab_workspace swanlab_mode swanlab_api_key": Ignored(
+        "use_swanlab swanlab_project swanlab_run_name swanlab_mode swanlab_api_key": Ignored(
             "that tracker is not supported"
         ),
         "hf_hub_token": SHARED["token"],
@@ -54,6 +56,8 @@ OWN = by_name(
         "video_max_pixels video_min_pixels video_fps video_maxlen audio_sampling_rate": Ignored(
             "rows with video or audio are refused"
         ),
+        "image_min_pixels": Refused("Small images are left to the model's processor.", (1024,)),
+        "media_dir": Refused("Images are looked for beside the file that names them."),
         "double_quantization": FOUR_BITS,
         "quantization_method": Refused("4 bits are bitsandbytes' here.", ("bnb", "bitsandbytes")),
         "quantization_type": Refused(harmless=("nf4",)),
@@ -71,7 +75,7 @@ OWN = by_name(
             "use_galore use_apollo use_badam use_adam_mini use_muon use_llama_pro use_dft_loss use_asft_loss "
             "use_eaft_loss use_mca use_kt pissa_init create_new_adapter pref_ftx pref_bco_weight "
             "dpo_label_smoothing ld_alpha shift_attn mixture_of_depths split_special_tokens "
-            "new_special_tokens_config freeze_language_model"
+            "new_special_tokens_config freeze_language_model image_do_pan_and_scan crop_to_patches"
         ): Refused(),
     }
 )
@@ -88,6 +92,9 @@ DEFAULTS = {name: value for name, value in SCRIPT_DEFAULTS["examples"].items() i
     "lora_target_modules": "all",
     "freeze_trainable_layers": 2,
     "freeze_trainable_modules": "all",
+    "image_max_pixels": 768 * 768,
+    "freeze_vision_tower": True,
+    "freeze_multi_modal_projector": True,
     "pref_loss": "sigmoid",
     "pref_beta": 0.1,
     "simpo_gamma": 0.5,

@@ -30,6 +30,7 @@ def settle_config(wanted: Wanted) -> Keys:
             keys |= streaming.first_limits(config, keys, drafted(config, keys))
         inputs = Inputs(drafted(config, keys))
         keys |= _tokenizer(wanted, inputs) | _layers(wanted, inputs)
+        keys |= wanted.images if _sees(inputs) else {}
         keys |= _held_out(wanted)
         method, scoring = (draft := drafted(config, keys)).method, draft.eval
         if not (scoring.data or scoring.holdout):
@@ -103,19 +104,26 @@ def _layers(wanted: Wanted, inputs: Inputs) -> Keys:
     def outline() -> PreTrainedModel:
         return outline_of(AutoModelForCausalLM, inputs.config, inputs.draft.trust_remote_code)
 
+    spared = wanted.language_only and _sees(inputs)
     if wanted.trains:
         return {"freeze": layers.frozen(outline(), wanted.trains)}
+    if spared and not inputs.draft.lora and inputs.draft.method != "reward":
+        return {"freeze": layers.beside_language(outline())}
     if not (lora := wanted.keys.get("lora")) or not inputs.draft.lora or "lora.targets" in wanted.config.ours:
         return {}
     if wanted.targets:
         targets: list[str] | None = layers.matching(outline(), wanted.targets)
     elif not wanted.all_linear:
         targets = lora["targets"] if "targets" in lora else usual_targets(inputs.config)
-    elif lora.get("targets") or _has_experts(inputs):  # a recipe's default adapts the experts too
+    elif lora.get("targets") or spared or _has_experts(inputs):  # a recipe's default adapts more
         targets = list(dict.fromkeys(layers.linear(outline()) + (lora.get("targets") or [])))
     else:
         targets = None
     return {"lora": lora | {"targets": targets}}
+
+
+def _sees(inputs: Inputs) -> bool:
+    return getattr(inputs.config, "vision_config", None) is not None
 
 
 def _has_experts(inputs: Inputs) -> bool:

@@ -35,14 +35,19 @@ class _Turns:
             parts = enumerate(text.split("\0"))
             return "{{ " + " ~ ".join(part if i % 2 else json.dumps(part) for i, part in parts) + " }}"
 
+        opening = self.frames["assistant"].partition("{}")[0]
         turns = "".join(
             f"{{% if message.role == '{role}' %}}{printed(frame)}{{% endif %}}"
             for role, frame in self.frames.items()
         )
+        turns += (
+            f"{{% if message.role not in {list(self.frames)} %}}"
+            "{{ raise_exception('This template has no role ' ~ message.role) }}{% endif %}"
+        )
         return (
             f"{printed(self.start)}{{% if messages[0].role != 'system' %}}{printed(self.system)}{{% endif %}}"
             f"{{% for message in messages %}}{turns}{{% endfor %}}"
-            f"{{% if add_generation_prompt %}}{printed(self.frames['assistant'].partition('{}')[0])}{{% endif %}}"
+            f"{{% if add_generation_prompt %}}{printed(opening)}{{% endif %}}"
         )
 
 
@@ -64,7 +69,10 @@ _GEMMA4 = _Turns(
     "<turn|>", _alike("<|turn>ROLE\n{}<turn|>\n") | {"assistant": "<|turn>model\n{}<turn|>\n"}, "<bos>"
 )
 _ALPACA = {"user": "### Instruction:\n{}\n\n", "assistant": "### Response:\n{}<eos>\n\n"}
-_TASK = "Below is an instruction that describes a task. Write a response that appropriately completes the request."
+_TASK = (
+    "Below is an instruction that describes a task. "
+    "Write a response that appropriately completes the request."
+)
 _PLAIN = {"system": "System: {}<eos>\n", "user": "Human: {}<eos>\n", "assistant": "Assistant:{}<eos>\n"}
 _WRITTEN = {
     r"chatml|qwen.*": _CHATML,

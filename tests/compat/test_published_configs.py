@@ -1,0 +1,55 @@
+"""The configs that Axolotl and LLaMA-Factory ship, with tiny models and data in place of theirs."""
+
+import pytest
+from tiny_models import WORDS, chat_rows, write_jsonl
+
+import tunery
+from tunery.cli.main import main
+
+pytestmark = pytest.mark.slow
+SMALL = "--steps 1 --batch-size 2 --precision fp32 --device cpu --max-new-tokens 2 --eval.samples 0"
+
+
+def rows_for(name):
+    """Rows with the columns of the config's own data set."""
+    for i, row in enumerate(chat_rows(8)):
+        asked, answer, other = row["prompt"], row["completion"], WORDS[i] + "!"
+        user, assistant = {"role": "user", "content": asked}, {"role": "assistant", "content": answer}
+        if "dpo" in name:
+            yield {"conversation": [user], "chosen": assistant, "rejected": assistant | {"content": other}}
+        elif "kto" in name:
+            yield row | {"label": i % 2 == 0}
+        elif "reward" in name:
+            yield {"input": asked, "chosen": answer, "rejected": other}
+        elif name.startswith(("gemma4", "qwen3.5-27b")):
+            yield {"conversations": [{"from": "human", "value": asked}, {"from": "gpt", "value": answer}]}
+        elif "instruct" in name or not name.startswith("llama"):
+            yield {"messages": [user, assistant]}
+        else:
+            yield {"instruction": asked, "input": other * (i % 2), "output": answer}
+
+
+def swaps(config, tiny, folder):
+    model = tiny("llama", max_position_embeddings=2048)
+    if config.parent.name == "axolotl":
+        return (
+            f"--base_model {model} --data {write_jsonl(folder / 'rows.jsonl', list(rows_for(config.stem)))}"
+        )
+    return f"--model_name_or_path {model} --max_samples 3" + " --dataset identity" * ("vl" in config.stem)
+
+
+def test_each_trains_or_is_refused_for_what_tunery_lacks(shared, tiny, tmp_path, capsys):
+    configs, refused = sorted((shared / "peers").glob("*/*.y*ml")), {}
+    for config in configs:
+        out = tmp_path / config.stem
+        code = main(f"train {config} {swaps(config, tiny, tmp_path)} {SMALL} --output_dir {out}".split())
+        said = capsys.readouterr().err
+        if code:
+            refused[config.stem] = said[said.index("Error: ") :].removeprefix("Error: ")
+        else:
+            assert (tunery.Run(out).model / "config.json").is_file()
+    assert len(configs) == 20
+    assert {name: text.partition(" would change")[0] for name, text in refused.items()} == {
+        "llama-3-3b-qat-fsdp2": "qat",
+        "qwen3-reward-model": "center_rewards_coefficient",
+    }
