@@ -1,6 +1,5 @@
 """From their flags to recipe keys, as far as the command alone decides them."""
 
-
 from tunery.compat import streaming
 from tunery.compat.command import Command, Given
 from tunery.compat.rules import Keys, refusal

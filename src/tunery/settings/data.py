@@ -16,7 +16,7 @@ class Renaming(Section):
     """A column of messages, with new names for their keys and for their roles."""
 
     column: str
-    keys: dict[str, str] = {}
+    rename: dict[str, str] = {}
     roles: dict[str, str] = {}
 
 

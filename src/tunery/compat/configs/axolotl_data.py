@@ -160,7 +160,7 @@ def _chat(entry: Config, pairs: bool) -> Keys:
         if pairs:  # where the prompt may be a text too
             columns["prompt"] = columns.pop("messages")
         return {"columns": columns | ({"tools": tools} if tools else {})}
-    patterns: Keys = {new: {"column": old, "keys": keys, "roles": roles} for new, old in columns.items()}
+    patterns: Keys = {new: {"column": old, "rename": keys, "roles": roles} for new, old in columns.items()}
     others = _places({"tools": tools or "tools", "images": "images"})
     return {"format": _with_system(patterns) | {new: [place, None] for new, place in others.items()}}
 

@@ -91,6 +91,6 @@ def _format(entry: Config, method: str) -> Keys:
             {tags[tag]: new for tag, new in table.items() if tag in tags} for table in (_KEYS, _ROLES)
         )
         for role in ("messages", *answers):
-            patterns[role] = {"column": columns[role], "keys": keys, "roles": roles}
+            patterns[role] = {"column": columns[role], "rename": keys, "roles": roles}
     optional = () if method == "text" else ("history", "system", "tools", "images")
     return patterns | {role: [places[role], None] for role in optional if role in places}

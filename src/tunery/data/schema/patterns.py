@@ -54,7 +54,7 @@ def _renamed(value: object, names: Renaming) -> Any:
         return [_renamed(item, names) for item in value]
     if not isinstance(value, Mapping):
         return value
-    message = {key: item for key, item in value.items() if key not in names.keys}
-    message |= {new: value[old] for old, new in names.keys.items() if value.get(old) is not None}
+    message = {key: item for key, item in value.items() if key not in names.rename}
+    message |= {new: value[old] for old, new in names.rename.items() if value.get(old) is not None}
     role = message.get("role")
     return message | {"role": names.roles[str(role)]} if str(role) in names.roles else message
