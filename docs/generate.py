@@ -6,7 +6,9 @@ from pathlib import Path
 from pydantic import BaseModel
 from pydantic_core import PydanticUndefined
 
-from tunery.compat.table import FLAGS, Combined, Ignored, Key, Refused
+from tunery.compat.configs import axolotl_table, common, llamafactory_table
+from tunery.compat.rules import Alias, Combined, Ignored, Key, Refused
+from tunery.compat.table import RULES
 from tunery.settings.data import Reading, Source
 from tunery.settings.evaluating import Evaluating
 from tunery.settings.hardware import Hardware
@@ -70,10 +72,10 @@ def recipe_keys():
     return "\n\n".join(parts)
 
 
-def peer_flags():
+def peer_rules(rules):
     def rows(kinds, cell):
         grouped = {}
-        for name, (_, rule) in FLAGS.items():
+        for name, rule in rules.items():
             if isinstance(rule, kinds):
                 grouped.setdefault(cell(rule), []).append(name)
         return [(code(names), text) for text, names in grouped.items()]
@@ -87,13 +89,27 @@ def peer_flags():
             return f"{rule.way_out} Accepted: a blank or a line break."
         return rule.way_out + (f" Accepted: {code(allowed)}." if allowed else "")
 
-    return "\n\n".join(
-        [
-            "### Translated\n\n" + table(("Theirs", "Recipe keys"), *rows(Key | Combined, keys)),
-            "### Ignored, with a notice\n\n" + table(("Theirs", "Why"), *rows(Ignored, lambda r: r.reason)),
-            "### Refused\n\n" + table(("Theirs", "Instead"), *rows(Refused, way_out)),
-        ]
-    )
+    tables = {
+        ("Translated", "Recipe keys"): rows(Key | Combined, keys),
+        ("Renamed", "Read as"): rows(Alias, lambda rule: code([rule.flag])),
+        ("Ignored, with a notice", "Why"): rows(Ignored, lambda rule: rule.reason),
+        ("Refused", "Instead"): rows(Refused, way_out),
+    }
+    return "\n\n".join(table(head, *found) for head, found in tables.items() if found)
+
+
+def peer_keys():
+    both = {name: rule for name, rule in common.SHARED.items() if RULES.get(name) != rule}
+    spelt_out = {f"type.{name}": r for name, r in (axolotl_table.PROMPT | axolotl_table.PREFERENCE).items()}
+    parts = {
+        "The Trainer, TRL and the example scripts": RULES,
+        "Axolotl and LLaMA-Factory": both,
+        "Axolotl": axolotl_table.OWN,
+        "An entry of Axolotl's `datasets`": axolotl_table.DATASET | spelt_out,
+        "LLaMA-Factory": llamafactory_table.OWN,
+        "An entry of `dataset_info.json`": llamafactory_table.DATASET,
+    }
+    return "\n\n".join(f"## {title}\n\n{peer_rules(rules)}" for title, rules in parts.items())
 
 
 def pages():
@@ -101,7 +117,7 @@ def pages():
     marker = "<!-- The rest of this page is written by `make docs`. -->\n"
     return {
         path: f"{path.read_text(encoding='utf-8').partition(marker)[0]}{marker}\n{tables()}\n"
-        for path, tables in {DOCS / "recipe.md": recipe_keys, DOCS / "switching.md": peer_flags}.items()
+        for path, tables in {DOCS / "recipe.md": recipe_keys, DOCS / "their-keys.md": peer_keys}.items()
     }
 
 

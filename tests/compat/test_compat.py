@@ -353,6 +353,24 @@ def test_what_would_change_the_result_is_refused_by_name(flags, message, capsys)
     assert message in capsys.readouterr().err
 
 
+def test_trls_preference_commands_get_their_own_defaults(tiny, tmp_path):
+    rows = [row | {"label": True, "chosen": "red", "rejected": "blue"} for row in chat_rows(4)]
+    line = f"--model_name_or_path {tiny()} --dataset_name {write_jsonl(tmp_path / 'a.jsonl', rows)}"
+    keys = "method lr beta shuffle"
+    assert picked(translated(f"{line} --desirable_weight 2"), keys) == ["kto", 1e-6, 0.1, False]
+    assert picked(translated(f"{line} --method orpo --beta 0.2"), keys) == ["orpo", 1e-6, 0.2, True]
+    assert picked(translated(f"{line} --loss_type simpo --cpo_alpha 0"), keys) == ["simpo", 1e-6, 0.1, True]
+    for flags in ("--loss_type simpo", "--loss_type sigmoid", "--method dpo --loss_type ipo"):
+        assert main(f"train {line} {flags}".split()) == 2
+
+
+def test_the_trainers_overwriting_and_resuming_are_ours(trl):
+    line, keys = f"{trl} --output_dir run --overwrite_output_dir", "overwrite resume"
+    assert picked(translated(line), keys) == [True, False]
+    assert picked(translated(f"{line} --resume_from_checkpoint true"), keys) == [False, True]
+    assert picked(translated(f"{line} --resume"), keys) == [False, True]
+
+
 def test_a_cache_folder_whose_files_would_be_downloaded_again_is_named(glue, tmp_path, monkeypatch, capsys):
     translated(f"{glue} --cache_dir {tmp_path}")
     (tmp_path / "datasets--someone--corpus").mkdir()

@@ -75,7 +75,7 @@ def _method(config: Config) -> Keys:
     if not config["rl"]:
         return {"method": "reward" if config.on("reward_model") else "sft"}
     keys = {"method": config.choice("rl", _METHODS)}
-    if beta := next((key for key in ("trl.beta", "rl_beta", "dpo_beta", "orpo_alpha") if config[key]), None):
+    if beta := next((key for key in ("rl_beta", "dpo_beta", "orpo_alpha") if config[key]), None):
         keys["beta"] = config.number(beta)
     if keys["method"] == "simpo":
         return as_simpo(config) | keys | {"simpo_gamma": config.number("simpo_gamma")}

@@ -26,7 +26,7 @@ OWN = by_name(
         "saves_per_epoch": Combined("save.every"),
         "early_stopping_patience": Key("eval.patience"),
         "rl reward_model": Combined("method"),
-        "rl_beta dpo_beta orpo_alpha trl.beta": Combined("beta"),
+        "rl_beta dpo_beta orpo_alpha": Combined("beta"),
         "kto_desirable_weight": Key("desirable_weight"),
         "kto_undesirable_weight": Key("undesirable_weight"),
         "cpo_alpha": TRL["cpo_alpha"],
@@ -103,6 +103,7 @@ OWN = by_name(
         "bnb_config_kwargs.bnb_4bit_quant_type": Refused(harmless=("nf4",)),
         "model_quantization_config": Refused("A model is read as it is stored.", ("Mxfp4Config",)),
         "lora_model_dir": NO_ADAPTER,
+        "trl vllm": Refused("To learn from rewards, write a recipe with `method: grpo`."),
         "qat quantization": Refused("There is no quantization-aware training."),
         "center_rewards_coefficient": Refused("Rewards are not pulled towards zero."),
         "num_labels": Refused("A reward model has one output.", (1,)),
@@ -112,7 +113,7 @@ OWN = by_name(
         "context_parallel_size sequence_parallel_degree tensor_parallel_size": Refused(
             "Every process has examples of its own: give this as 1, with --shard and --batch-size.", (1,)
         ),
-        "base_model_config overrides_of_model_config overrides_of_model_kwargs rope_scaling": Refused(
+        "base_model_config model_config overrides_of_model_config overrides_of_model_kwargs rope_scaling": Refused(
             "Give a folder with that config as the model."
         ),
         "pretrain_multipack_attn": Refused("Give this as true, with --join-documents.", (True,)),
@@ -124,6 +125,7 @@ OWN = by_name(
             "rpo_alpha use_eaft use_pose scaling_softmax sage_attention s2_attention min_sample_len "
             "max_prompt_len eval_sequence_len dataset_exact_deduplication dataset_shard_num "
             "sample_packing_sequentially added_tokens_overrides fix_untrained_tokens shrink_embeddings "
+            "ebft diffusion use_ray tokenizer_legacy "
             "tokenizer_use_mistral_common trainer_cls role_boundaries processor_kwargs image_resize_algorithm"
         ): Refused(),
     }
