@@ -68,6 +68,13 @@ def home(tiny, tmp_path_factory):
     write_csv(folder / "new.csv", ["text"], [["cat red"]])
     write_prose(folder / "chat.log", 20)
     (folder / "recipe.yaml").write_text(f"model: {CHAT}\ndata: chats.jsonl\n")
+    (folder / "axolotl.yml").write_text(
+        f"base_model: {CHAT}\nlearning_rate: 1e-4\ndatasets: [{{path: chats.jsonl, type: {{"
+        "field_instruction: prompt, field_output: completion}}]\n"
+    )
+    (folder / "llamafactory.yaml").write_text(f"model_name_or_path: {CHAT}\ndataset: a\ndataset_dir: .\n")
+    entry = {"file_name": "chats.jsonl", "columns": {"prompt": "prompt", "response": "completion"}}
+    (folder / "dataset_info.json").write_text(json.dumps({"a": entry}))
     with pytest.MonkeyPatch.context() as patch:
         patch.setenv("TUNERY_CACHE", str(folder / "cache"))
         settings = {"model": folder / CHAT, "data": sums, "eval": {"data": sums[:2]}, "max_new_tokens": 4}

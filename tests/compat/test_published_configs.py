@@ -2,6 +2,7 @@
 
 import pytest
 from tiny_models import WORDS, chat_rows, write_jsonl
+from vision_models import image_rows, save_vision, write_image_rows
 
 import tunery
 from tunery.cli.main import main
@@ -10,11 +11,15 @@ pytestmark = pytest.mark.slow
 SMALL = "--steps 1 --batch-size 2 --precision fp32 --device cpu --max-new-tokens 2 --eval.samples 0"
 
 
+def said(role, text):
+    return {"role": role, "content": text}
+
+
 def rows_for(name):
     """Rows with the columns of the config's own data set."""
     for i, row in enumerate(chat_rows(8)):
         asked, answer, other = row["prompt"], row["completion"], WORDS[i] + "!"
-        user, assistant = {"role": "user", "content": asked}, {"role": "assistant", "content": answer}
+        user, assistant = said("user", asked), said("assistant", answer)
         if "dpo" in name:
             yield {"conversation": [user], "chosen": assistant, "rejected": assistant | {"content": other}}
         elif "kto" in name:
@@ -30,12 +35,17 @@ def rows_for(name):
 
 
 def swaps(config, tiny, folder):
-    model = tiny("llama", max_position_embeddings=2048)
-    if config.parent.name == "axolotl":
-        return (
-            f"--base_model {model} --data {write_jsonl(folder / 'rows.jsonl', list(rows_for(config.stem)))}"
-        )
-    return f"--model_name_or_path {model} --max_samples 3" + " --dataset identity" * ("vl" in config.stem)
+    if "vision" not in config.stem and "vl" not in config.stem:
+        model = tiny("llama", max_position_embeddings=2048)
+        if config.parent.name == "llamafactory":  # its own data is small
+            return f"--model_name_or_path {model} --max_samples 3"
+        return f"--base_model {model} --data {write_jsonl(folder / 'rows.jsonl', rows_for(config.stem))}"
+    save_vision(model := folder / f"{config.stem}-model", "qwen3_5_vl")
+    chats = [
+        {"images": row["images"], "messages": [said("user", row["prompt"]), said("assistant", "red")]}
+        for row in image_rows(4)
+    ]
+    return f"--model {model} --data {write_image_rows(folder / 'images.jsonl', chats)}"
 
 
 def test_each_trains_or_is_refused_for_what_tunery_lacks(shared, tiny, tmp_path, capsys):
@@ -43,12 +53,13 @@ def test_each_trains_or_is_refused_for_what_tunery_lacks(shared, tiny, tmp_path,
     for config in configs:
         out = tmp_path / config.stem
         code = main(f"train {config} {swaps(config, tiny, tmp_path)} {SMALL} --output_dir {out}".split())
-        said = capsys.readouterr().err
+        printed = capsys.readouterr().err
         if code:
-            refused[config.stem] = said[said.index("Error: ") :].removeprefix("Error: ")
+            refused[config.stem] = printed[printed.index("Error: ") :].removeprefix("Error: ")
         else:
             assert (tunery.Run(out).model / "config.json").is_file()
     assert len(configs) == 20
+    print(refused)
     assert {name: text.partition(" would change")[0] for name, text in refused.items()} == {
         "llama-3-3b-qat-fsdp2": "qat",
         "qwen3-reward-model": "center_rewards_coefficient",

@@ -113,9 +113,9 @@ OWN = by_name(
         "context_parallel_size sequence_parallel_degree tensor_parallel_size": Refused(
             "Every process has examples of its own: give this as 1, with --shard and --batch-size.", (1,)
         ),
-        "base_model_config model_config overrides_of_model_config overrides_of_model_kwargs rope_scaling": Refused(
-            "Give a folder with that config as the model."
-        ),
+        (
+            "base_model_config model_config overrides_of_model_config overrides_of_model_kwargs rope_scaling"
+        ): Refused("Give a folder with that config as the model."),
         "pretrain_multipack_attn": Refused("Give this as true, with --join-documents.", (True,)),
         (
             "gptq peft relora relora_steps lisa_n_layers lora_target_parameters lora_rank_pattern "
