@@ -7,7 +7,7 @@ from typing import Any
 
 from tunery.compat.command import Command, is_ours
 from tunery.compat.configs import axolotl, llamafactory
-from tunery.compat.rules import Alias, Combined, Key, Keys
+from tunery.compat.rules import Alias, Combined, Key, Keys, Rules
 from tunery.compat.table import RULES
 from tunery.compat.translation import translate
 from tunery.core.errors import SettingError
@@ -45,7 +45,9 @@ def with_their_file(values: Mapping[str, Any]) -> dict[str, Any]:
 
 def _refuse_stray(name: str) -> None:
     """Only a whole command or config is translated: a stray key must not bring another tool's defaults."""
-    owners = [("the Trainer's or TRL's", RULES, "command of theirs, with --model_name_or_path")]
+    owners: list[tuple[str, Rules, str]] = [
+        ("the Trainer's or TRL's", RULES, "command of theirs, with --model_name_or_path")
+    ]
     owners += [(f"{tool.name}'s", tool.rules, f"config, with {tool.model}") for tool in _TOOLS]
     for owner, rules, whole in () if is_ours(name) else owners:
         rule = rules.get(name)
