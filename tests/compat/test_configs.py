@@ -291,6 +291,14 @@ def test_a_stray_key_is_explained(name, ours):
         read_settings(None, {"model": "m", name: 8})
 
 
+def test_a_stream_is_read_as_far_as_the_steps_need(axolotl, tmp_path):
+    rows = write_jsonl(tmp_path / "texts.jsonl", [{"body": f"red cat {i} runs " * 4} for i in range(600)])
+    stream = [{"path": str(rows), "text_column": "body"}]
+    recipe = recipe_of(axolotl(datasets=None, pretraining_dataset=stream, max_steps=3, sequence_len=32))
+    assert recipe["method"] == "text" and recipe["data"][0]["limit"] < 20
+
+
+@pytest.mark.slow
 def test_python_trains_a_config_and_the_run_keeps_how_rows_are_read(factory, tmp_path):
     tags = {"role_tag": "who", "content_tag": "says"}
     path = factory([{"conversations": chat("who", "says")}], {"formatting": "sharegpt", "tags": tags})

@@ -1,11 +1,16 @@
 """The configs that Axolotl and LLaMA-Factory ship, with tiny models and data in place of theirs."""
 
+import json
+
 import pytest
 from tiny_models import WORDS, chat_rows, write_jsonl
 from vision_models import image_rows, save_vision, write_image_rows
 
 import tunery
 from tunery.cli.main import main
+from tunery.compat.reading import read_settings
+from tunery.run.job import new_job
+from tunery.settings.loading import make_recipe
 
 pytestmark = pytest.mark.slow
 SMALL = "--steps 1 --batch-size 2 --precision fp32 --device cpu --max-new-tokens 2 --eval.samples 0"
@@ -59,8 +64,28 @@ def test_each_trains_or_is_refused_for_what_tunery_lacks(shared, tiny, tmp_path,
         else:
             assert (tunery.Run(out).model / "config.json").is_file()
     assert len(configs) == 20
-    print(refused)
     assert {name: text.partition(" would change")[0] for name, text in refused.items()} == {
         "llama-3-3b-qat-fsdp2": "qat",
         "qwen3-reward-model": "center_rewards_coefficient",
     }
+
+
+@pytest.mark.parametrize("config", ["axolotl/llama-3-lora-1b.yml", "llamafactory/qwen3_lora_sft.yaml"])
+def test_the_trained_tokens_are_the_answer_tokenized_alone_and_its_end(config, shared, tiny):
+    """That is both tools' rule, but that LLaMA-Factory also trains the line break after the end."""
+    data = shared / "peers/llamafactory/data/alpaca_en_demo.json"
+    flags = {"model": str(tiny("llama", max_position_embeddings=4096)), "max_length": 4096, "eval.holdout": 0}
+    flags |= {"data": str(data), "data.limit": 50, "overwrite_output_dir": False}
+    job = new_job(make_recipe(read_settings(shared / "peers" / config, flags)))
+    (examples,) = job.sets["train"].values()
+    assert len(examples) == 50
+    for i, row in enumerate(json.loads(data.read_bytes())[:50]):
+        (part,) = examples[i].parts
+        assert part.ids[part.weights > 0].tolist() == job.tokenizer.encode(row["output"] + "<|im_end|>")
+        prompt = job.tokenizer.decode(part.ids[part.weights == 0])
+        if "axolotl" in config:
+            given = f"### Input:\n{row['input']}\n\n" * bool(row["input"])
+            assert prompt.endswith(f"### Instruction:\n{row['instruction']}\n\n{given}### Response:\n")
+        else:
+            asked = "\n".join(filter(None, (row["instruction"], row["input"])))
+            assert prompt == f"<|im_start|>user\n{asked}<|im_end|>\n<|im_start|>assistant\n"

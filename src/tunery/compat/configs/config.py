@@ -126,7 +126,7 @@ class Tool:
 
     def read(self, file: Mapping[str, Any], flags: Mapping[str, Any], path: Path) -> Wanted:
         """A name that both have is the tool's in its file, and the recipe's as a flag."""
-        ours = {name: value for name, value in flags.items() if _is_recipes(name, value)}
+        ours = {name: value for name, value in flags.items() if self._is_recipes(name, value)}
         theirs = {name: value for name, value in flags.items() if name not in ours}
         changes = dict(dotted(theirs, self.rules))
         gone = tuple(f"{name}." for name, value in theirs.items() if value is None)
@@ -143,8 +143,9 @@ class Tool:
     def _flag(self, name: str) -> str:
         return rule.flag if isinstance(rule := self.rules.get(name), Alias) else name
 
-
-def _is_recipes(name: str, value: object) -> bool:
-    if name == "template":  # a file here, and a name in LLaMA-Factory
-        return value is None or "." in str(value) or Path(str(value)).is_file()
-    return is_ours(name) and name != "packing"
+    def _is_recipes(self, name: str, value: object) -> bool:
+        if name == "template":  # a file here, and a name in LLaMA-Factory
+            return value is None or "." in str(value) or Path(str(value)).is_file()
+        if name == "packing":  # the tool's changes the batch, unless the tool has another name for that
+            return Alias(name) in self.rules.values()
+        return is_ours(name)

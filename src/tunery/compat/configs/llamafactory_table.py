@@ -51,6 +51,7 @@ OWN = by_name(
         "use_swanlab swanlab_project swanlab_run_name swanlab_mode swanlab_api_key": Ignored(
             "that tracker is not supported"
         ),
+        "max_length": Ignored("there it only limits generated answers, as `max_new_tokens` does here"),
         "hf_hub_token": SHARED["token"],
         "do_sample temperature top_p top_k": Ignored("evaluation is greedy"),
         "video_max_pixels video_min_pixels video_fps video_maxlen audio_sampling_rate": Ignored(
