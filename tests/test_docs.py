@@ -180,7 +180,7 @@ def test_each_stand_in_has_a_real_file(shared, name):
 
 def test_the_generated_tables_are_current():
     pages = runpy.run_path(str(ROOT / "docs/generate.py"))["pages"]()
-    assert {"recipe.md", "switching.md"} <= {path.name for path in pages}
+    assert {"recipe.md", "their-keys.md"} <= {path.name for path in pages}
     for path, text in pages.items():
         assert path.read_text(encoding="utf-8") == text, "run `make docs`"
 
