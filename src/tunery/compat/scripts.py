@@ -5,8 +5,9 @@ from functools import cached_property
 from pathlib import Path
 from typing import Any
 
-from tunery.cli.compat.command import Command
-from tunery.cli.compat.translation import Keys
+from tunery.compat.command import Command
+from tunery.compat.rules import Keys
+from tunery.compat.table import TRL_LOSSES
 from tunery.core.errors import DataError
 from tunery.core.types import Tokenizer
 from tunery.data.readers import open_source
@@ -26,8 +27,9 @@ class Inputs:
 
     def __init__(self, draft: Recipe) -> None:
         self.draft = draft
-        self._model = find_model(draft.model, draft.revision, draft.trust_remote_code)
-        self.config = load_config(self._model)
+        live = not isinstance(draft.model, str)
+        self._model = None if live else find_model(draft.model, draft.revision, draft.trust_remote_code)
+        self.config = load_config(self._model) if self._model else draft.model.config
         self.opened = open_source(draft.sources[0])
         self.row: dict[str, Any] = getattr(next(iter(self.opened.rows()), None), "fields", {})
 
@@ -67,11 +69,14 @@ def train_split(command: Command, draft: Recipe) -> Keys:
 
 def as_trl(command: Command, inputs: Inputs) -> Keys:
     row, field = inputs.row, command["dataset_text_field"] or "text"
-    keys: Keys = {"train_on": "answers" if _trains_answers(command, row) else "all"}
+    keys: Keys = {}
     if command["router_aux_loss_coef"] is None:
         keys |= _own_balancing(command, inputs)
     if command["max_length"] is None and not command["max_seq_length"]:  # TRL then cuts nothing
         keys["max_length"] = position_limit(inputs.config, inputs.tokenizer)
+    if inputs.draft.method in TRL_LOSSES.keys() - {"sft"}:
+        return keys
+    keys["train_on"] = "answers" if _trains_answers(command, row) else "all"
     if "input_ids" in row:
         return keys
     if not inputs.has_answers and (field in row or command["dataset_text_field"]):
