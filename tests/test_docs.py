@@ -71,6 +71,13 @@ def home(tiny, tmp_path_factory):
     write_csv(folder / "new.csv", ["text"], [["cat red"]])
     write_prose(folder / "chat.log", 20)
     (folder / "recipe.yaml").write_text(f"model: {CHAT}\ndata: chats.jsonl\n")
+    (folder / "axolotl.yml").write_text(
+        f"base_model: {CHAT}\nlearning_rate: 1e-4\ndatasets: [{{path: chats.jsonl, type: {{"
+        "field_instruction: prompt, field_output: completion}}]\n"
+    )
+    (folder / "llamafactory.yaml").write_text(f"model_name_or_path: {CHAT}\ndataset: a\ndataset_dir: .\n")
+    entry = {"file_name": "chats.jsonl", "columns": {"prompt": "prompt", "response": "completion"}}
+    (folder / "dataset_info.json").write_text(json.dumps({"a": entry}))
     with pytest.MonkeyPatch.context() as patch:
         patch.setenv("TUNERY_CACHE", str(folder / "cache"))
         settings = {"model": folder / CHAT, "data": sums, "eval": {"data": sums[:2]}, "max_new_tokens": 4}
@@ -176,7 +183,7 @@ def test_each_stand_in_has_a_real_file(shared, name):
 
 def test_the_generated_tables_are_current():
     pages = runpy.run_path(str(ROOT / "docs/generate.py"))["pages"]()
-    assert {"recipe.md", "switching.md"} <= {path.name for path in pages}
+    assert {"recipe.md", "their-keys.md"} <= {path.name for path in pages}
     for path, text in pages.items():
         assert path.read_text(encoding="utf-8") == text, "run `make docs`"
 
