@@ -12,6 +12,7 @@ import transformers
 from harness import EXACT
 from small_runs import FLAGS, ROWS
 from tiny_models import chat_rows, labelled_rows, write_jsonl
+from vision_models import image_rows, write_image_rows
 
 import tunery
 from tunery.cli.main import main
@@ -325,6 +326,19 @@ def test_other_methods_answer_without_what_only_training_needed(method, tiny, tm
     run = tunery.train(**SHORT | usual | settings)
     found = column(tunery.predict(run, MANY[:3], tmp_path / "out.jsonl", **EXACT))
     assert [type(text) for text in found] == [str] * 3
+
+
+@pytest.mark.slow
+def test_images_are_seen_as_in_evaluation(tiny, tmp_path):
+    data, model = write_image_rows(tmp_path / "rows.jsonl", image_rows(4)), tiny("smolvlm")
+    tunery.evaluate(model, data=data, metrics="f1", to=tmp_path / "eval.jsonl", **SHORT)
+    expected = column(tmp_path / "eval.jsonl", "answer")
+    to = tunery.predict(model, data, tmp_path / "out.jsonl", **SHORT)
+    assert column(to) == expected
+    job, _ = trained_on(model, to, columns={"completion": "prediction"})
+    assert job.album
+    (tmp_path / "1.png").unlink()
+    assert None in column(tunery.predict(model, data, to, **SHORT))
 
 
 @pytest.mark.slow

@@ -16,6 +16,7 @@ from tunery.data.rows import Dropped, Kept, Row
 from tunery.data.schema.chats import is_message, is_messages, read_messages
 from tunery.data.schema.columns import Cells, flags
 from tunery.data.schema.conversation import empty_prompt
+from tunery.data.schema.images import refuse_without_chat
 from tunery.data.schema.messages import ChatMessage, Message, RowDropped, RowError, as_text, fold, parsed
 from tunery.data.schema.notices import note
 from tunery.data.schema.shapes import ROLES
@@ -87,6 +88,7 @@ class PairEncoder(BasePromptEncoder):
                 raise RowError("the prompt ends with an answer. Remove that message.")
             asked = [self.asking(messages, answer, cells) for answer in answers]
         elif all(isinstance(cells.get(side), str) and not is_messages(cells.get(side)) for side in _SIDES):
+            refuse_without_chat(cells)
             if cells.columns(["prompt"]):
                 empty_prompt(cells)
             # The prompt ends before a blank, where tokens end too.
@@ -99,7 +101,7 @@ class PairEncoder(BasePromptEncoder):
 
     def _sides(self, cells: Cells) -> list[list[ChatMessage]]:
         better = _better(cells)
-        chosen, rejected = (_side(cells, role) for role in (better, "rejected"))
+        chosen, rejected = (read_side(cells, role) for role in (better, "rejected"))
         if better == "messages" and rejected[0].role == "assistant":
             # It stands in for all that follows the last question.
             asked = max((i + 1 for i, said in enumerate(chosen) if said.role == "user"), default=0)
@@ -138,7 +140,7 @@ def _better(cells: Cells) -> str:
     return next((role for role in ("chosen", "completion", "messages") if cells.columns([role])), "chosen")
 
 
-def _side(cells: Cells, role: str) -> list[ChatMessage]:
+def read_side(cells: Cells, role: str) -> list[ChatMessage]:
     column = cells.name(role)
     value = cells.need(role, column)
     # As in supervised rows, JSON text after a plain prompt is what the model should write.

@@ -1,1 +1,0 @@
-"""Command lines written for the `transformers` example scripts and for TRL's SFT script."""
