@@ -16,7 +16,7 @@ from transformers import AutoModelForCausalLM
 
 import tunery
 from tunery.core.errors import SettingError
-from tunery.loop.plan import _saved
+from tunery.loop.plan import measure_saved
 from tunery.models.kernels import experts
 from tunery.models.loading import experts as aiming
 from tunery.models.loading.locating import ModelRef
@@ -169,7 +169,7 @@ def test_a_wrong_kernel_is_turned_down(model, monkeypatch):
 
 def test_the_plan_does_not_charge_the_factors_to_each_token(model):
     few, many = (
-        _saved(Rig(model=model("qwen3_moe", num_experts=count), data=ROWS, lora={"rank": 8}).network, 0)
+        measure_saved(Rig(model=model("qwen3_moe", num_experts=count), data=ROWS, lora={"rank": 8}).network)
         for count in (4, 64)
     )
     assert many[0] < 1.1 * few[0] and many[1] > 4 * few[1]

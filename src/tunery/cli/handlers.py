@@ -59,6 +59,17 @@ def inspect(options: argparse.Namespace) -> Any:
     return found | {"examples": [{"text": e["text"], "trained": e["trained"]} for e in found["examples"]]}
 
 
+def plan(options: argparse.Namespace) -> Any:
+    """Estimate memory and time, here or on a named GPU, without loading weights."""
+    from tunery.cli.plan_table import show
+
+    settings = _settings(options)
+    found = tunery.plan(on=options.on, **settings)
+    if not options.json:
+        show(found)
+    return found
+
+
 def resume(options: argparse.Namespace) -> None:
     """Go on with a run from its last checkpoint."""
     from tunery.cli.flags import recipe_values

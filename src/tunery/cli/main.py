@@ -12,7 +12,7 @@ from pathlib import Path
 from typing import Any
 
 import tunery
-from tunery.cli.handlers import chat, doctor, evaluate, export, inspect, report, resume, train
+from tunery.cli.handlers import chat, doctor, evaluate, export, inspect, plan, report, resume, train
 from tunery.core.errors import TuneryError
 
 Parser = argparse.ArgumentParser
@@ -81,6 +81,11 @@ def _parser(arguments: Sequence[str], every_command: bool = False) -> Parser:
     flag = add(inspect, keys="[RECIPE.yaml]")
     flag("recipe", nargs="?", type=Path, metavar="RECIPE.yaml", help="settings; flags win over them")
     flag("--show", default="3", metavar="N|all", help="how many examples of each source (default: 3)")
+    flag("--json", action="store_true", help="print JSON and nothing else")
+
+    flag = add(plan, keys="[RECIPE.yaml]")
+    flag("recipe", nargs="?", type=Path, metavar="RECIPE.yaml", help="settings; flags win over them")
+    flag("--on", metavar="GPU", help="such as L4, A100 or 8xH100 (default: this machine)")
     flag("--json", action="store_true", help="print JSON and nothing else")
 
     flag = add(resume, keys="RUN")

@@ -54,7 +54,11 @@ class Cuda(Device):
         return host.free_memory() // self.team.neighbours
 
     def chunk_logits(self) -> int:
-        return 2**28 if torch.cuda.get_device_properties(self.torch).total_memory > 32e9 else 2**26
+        return self.logits_in(torch.cuda.get_device_properties(self.torch).total_memory)
+
+    @staticmethod
+    def logits_in(memory: float) -> int:
+        return 2**28 if memory > 32e9 else 2**26
 
     def capture(self) -> Capture:
         return CudaGraphs(self.torch)

@@ -2,10 +2,11 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
+from torch.multiprocessing.reductions import StorageWeakRef
 
 from tunery.core.console import size
 from tunery.core.errors import TrainingError
@@ -30,6 +31,13 @@ _HOST_SHARE = 0.4
 """Of the host's free memory. Pinned buffers are rounded up to powers of two."""
 
 
+class Saved(NamedTuple):
+    """The bytes that a forward pass keeps for the backward pass."""
+
+    per_token: float
+    per_pass: float
+
+
 @dataclass(frozen=True)
 class Plan:
     micro_batch_tokens: int
@@ -47,6 +55,10 @@ class Plan:
     """The bytes of the host's memory in which checkpointed layers' inputs may wait."""
     sampling: float = 0
     """The bytes that decoding takes. It runs between steps, in the room that activations leave."""
+    optimizer: float = 0
+    """The optimizer's part of `fixed`."""
+    busiest: int = 0
+    """The most tokens in a pass of some steps, if they have been cut. Even cuts seldom fill the budget."""
 
     def activations(self, tokens: int, checkpointed: int) -> float:
         # The backward pass works on one more layer's worth, and a checkpointed layer is rebuilt beside that.
@@ -71,11 +83,24 @@ class Plan:
         return max(self.micro_batch_tokens, self.longest)
 
     @property
-    def peak(self) -> float:
-        tokens = self.largest
+    def fullest(self) -> int:
+        return max(self.busiest or self.micro_batch_tokens, self.longest)
+
+    @property
+    def kept(self) -> float:
+        """The activations of the fullest pass."""
+        tokens = self.fullest
         kept = self.activations(tokens, self.checkpointed(tokens))
-        kept -= self.offloads(tokens) * self.offloadable(tokens)
-        return self.fixed + max(self.sampling, kept)
+        return kept - self.offloads(tokens) * self.offloadable(tokens)
+
+    @property
+    def least(self) -> float:
+        """The activations of the longest example, with all done that can make them fewer."""
+        return self.activations(self.longest, self.layers) - self.offloadable(self.longest)
+
+    @property
+    def peak(self) -> float:
+        return self.fixed + max(self.sampling, self.kept)
 
     def describe(self) -> str:
         layers = f"{self.checkpointed(self.largest)} of {self.layers} layers checkpointed"
@@ -142,17 +167,27 @@ def refuse_if_too_big(
     )
 
 
+def refuse_unless_it_fits(plan: Plan, network: Network, weights: Weights, recipe: Recipe) -> None:
+    device, embeddings = network.device, _trained_embeddings(network, weights)
+    parameters = network.stock.num_parameters() // (device.team.size if weights.gathered_bytes else 1)
+    others = plan.fixed - weight_bytes(parameters, recipe, device, embeddings)
+    refuse_if_too_big(parameters, recipe, device, others, plan.least, embeddings)
+
+
+def _trained_embeddings(network: Network, weights: Weights) -> int:
+    return sum(table.numel() for table in embedding_tables(network) & {*weights.parameters.values()})
+
+
 def make_plan(
-    network: Network, weights: Weights, recipe: Recipe, sample: Sequence[Example], longest: Example
+    network: Network, weights: Weights, recipe: Recipe, saved: Saved, sample: Sequence[Example], longest: Example
 ) -> Plan:
-    """`sample` is one step's examples. Activations are measured on a few tokens, whatever the model."""
+    """`sample` is one step's examples. It reads only shapes and the device's account of its memory."""
     device, config = network.device, network.stock.config.get_text_config()
     width, layers = device.dtype.itemsize, max(1, len(network.blocks))
     stream = 4 if network.backend.wide else width
     heads, depth = getattr(config, "num_attention_heads", 1), max(map(len, longest.parts))
     vocabulary, hidden = network.stock.get_input_embeddings().weight.shape
-    per_token, per_pass = _saved(network, vocabulary)
-    layer_bytes = per_token / layers
+    layer_bytes = saved.per_token / layers
     tokens = example_tokens(network, longest)
     step_tokens = sum(example.tokens for example in sample)
     backend = network.backend
@@ -169,18 +204,11 @@ def make_plan(
         scratch += backend.head_bytes(device, step_tokens * vocabulary, trained)
     weights.zero_gradient()  # so that the gradient is among what is in use
     device.release_memory()
-    embeddings = sum(table.numel() for table in embedding_tables(network) & {*weights.parameters.values()})
-    fixed = device.used_memory() + _LIBRARIES + scratch + _state_bytes(weights.held, embeddings, recipe)
-    fixed += weights.gathered_bytes + per_pass
+    optimizer = _state_bytes(weights.held, _trained_embeddings(network, weights), recipe)
+    fixed = device.used_memory() + _LIBRARIES + scratch + optimizer + weights.gathered_bytes + saved.per_pass
     room = _HEADROOM * (ceiling(recipe, device) - fixed)
     plan = Plan(0, len(network.blocks), room, fixed, layer_bytes, hidden * stream, other_bytes, tokens)
-
-    plan = replace(plan, host_room=_HOST_SHARE * device.host_memory())
-    least = plan.activations(tokens, plan.layers) - plan.offloadable(tokens)
-    parameters = network.stock.num_parameters()
-    parameters //= device.team.size if weights.gathered_bytes else 1
-    others = fixed - weight_bytes(parameters, recipe, device, embeddings)
-    refuse_if_too_big(parameters, recipe, device, others, least, embeddings)
+    plan = replace(plan, host_room=_HOST_SHARE * device.host_memory(), optimizer=optimizer)
     branches = grow_tree([part.ids for example in sample for part in example.parts], network.sharing)
     prefix = max(branch.shared for branch in branches)
     distinct = step_tokens - sum(branch.shared for branch in branches)
@@ -194,32 +222,33 @@ def make_plan(
     return replace(plan, micro_batch_tokens=recipe.micro_batch_tokens or max(1, int(min(wanted, fitting))))
 
 
-def _saved(network: Network, vocabulary: int) -> tuple[float, float]:
-    """The bytes that a forward pass keeps for the backward pass: for each token, and whatever its size."""
+def measure_saved(network: Network) -> Saved:
+    """On a few tokens, whatever the model."""
+    vocabulary = len(network.stock.get_input_embeddings().weight)
     kept, tokens = _saved_on(network, vocabulary, _PROBE_TOKENS)
     if not any(hasattr(layer, "parameter_name") for layer in network.modules()):
-        return kept / tokens, 0
+        return Saved(kept / tokens, 0)
     # An adapter on experts keeps copies of its factors, which outweigh the activations of a few tokens.
     more, longer = _saved_on(network, vocabulary, tokens + _PROBE_TOKENS)
     per_token = (more - kept) / (longer - tokens)
-    return per_token, max(0, kept - per_token * tokens)
+    return Saved(per_token, max(0, kept - per_token * tokens))
 
 
 def _saved_on(network: Network, vocabulary: int, length: int) -> tuple[int, int]:
     """The bytes for one sequence, less the output head's, and the tokens of its row."""
     ids = np.arange(length, dtype=np.int32) + 8
     example = Example((Tokens(ids, (ids == ids[-1]).astype(np.float32)),))
-    saved: dict[int, torch.UntypedStorage] = {}
+    saved: dict[StorageWeakRef, int] = {}  # weak, so that the pass itself keeps nothing
 
     def note(tensor: torch.Tensor) -> None:
         if tensor.shape[-1:] != (vocabulary,):
-            saved[tensor.untyped_storage().data_ptr()] = tensor.untyped_storage()
+            saved[StorageWeakRef(tensor.untyped_storage())] = tensor.untyped_storage().nbytes()
 
     batch = network.lay_out([example])
     with torch.autograd.graph.saved_tensors_hooks(note, lambda nothing: nothing):
         network(type(network).probe, batch)
     for parameter in network.parameters():
         if not hasattr(parameter, "to_local"):  # a shard has no storage of its own, and is never saved
-            saved.pop(parameter.untyped_storage().data_ptr(), None)
+            saved.pop(StorageWeakRef(parameter.untyped_storage()), None)
     tokens = batch.layout.length if batch.layout else length
-    return sum(storage.nbytes() for storage in saved.values()), tokens
+    return sum(saved.values()), tokens

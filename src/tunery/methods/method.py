@@ -30,6 +30,19 @@ S = TypeVar("S", bound="ScoredObjective")
 Stores = Mapping[str, Store]
 
 
+@dataclass(frozen=True)
+class Companion:
+    """A frozen model that runs beside the one that trains, for `tunery plan` to count."""
+
+    name: str
+    ref: ModelRef | None = None
+    """None for a copy of the trained model, which under LoRA shares its weights."""
+    network: type[Network] | None = None
+    """If it is of another kind than the trained model."""
+    passes: float = 1
+    """Its forward passes over each example, or over each completion of a rollout."""
+
+
 @dataclass(frozen=True, kw_only=True)
 class Resolved:
     """A recipe with nothing left open, and all that it names found. No row is prepared, no weight loaded."""
@@ -47,6 +60,10 @@ class Resolved:
     asked: Recipe | None = None
     """A new run's recipe as the user gave it."""
     lineage: Lineage | None = None
+    companions: tuple[Companion, ...] = ()
+
+    def beside(self, *companions: Companion) -> Self:
+        return replace(self, companions=(*self.companions, *companions))
 
     def with_settings(self, **changes: object) -> Self:
         return replace(self, recipe=self.recipe.changed(**changes))
@@ -158,4 +175,4 @@ def against_reference(job: Resolved) -> Resolved:
             f"from_scratch: {job.recipe.method} holds the model close to the one it starts from, so it needs "
             "a trained one. Train with sft or text first, and give that run as --model."
         )
-    return without_dropout(job)
+    return without_dropout(job).beside(Companion("reference"))

@@ -37,11 +37,8 @@ class ShardedWeights(Weights):
         self._collected = {}
         self._start_gradient()
         root, *blocks = (_own_count(unit, self.units) for unit in self.units)
-        # The root and two blocks are gathered at a time, each with its gradient and a buffer in transit.
-        trained = self.count / sum(p.numel() for p in network.parameters())
-        width = self.device.dtype.itemsize
-        self.gathered_bytes = (root + 2 * max(blocks, default=0)) * (2 * width + trained * (width + 4))
-        self.gathered_bytes -= root * width  # the plan finds this much in use
+        # The plan finds the root's own weights in use.
+        self.gathered_bytes = self._in_transit(root, blocks) - root * self.device.dtype.itemsize
 
     def zero_gradient(self) -> None:
         self._attach_gradient()

@@ -38,7 +38,7 @@ def assemble(job: Job, device: Device, checkpoint: Path | None = None) -> Learne
         )
     if job.balanced:
         _check_balancing(job, device)
-    sharded = team.size > 1 and _wants_sharding(job, device)
+    sharded = team.size > 1 and wants_sharding(job, device)
     seed_step(recipe.seed, 0)
     model = trainable_model(job, device, checkpoint, sharded)
     network = job.network(model, device).train()
@@ -114,7 +114,7 @@ def _layout(network: Network) -> str:
     return ", ".join([f"no padding, {backend.name} attention", *filter(used.get, used)])
 
 
-def _wants_sharding(job: Job, device: Device) -> bool:
+def wants_sharding(job: Job, device: Device) -> bool:
     recipe = job.recipe
     obstacles = {
         f"--method {recipe.method}": not job.method.shardable,

@@ -4,18 +4,21 @@ from dataclasses import replace
 
 from tunery.core.types import Example
 from tunery.loop.executor import Executor
-from tunery.loop.plan import Plan, make_plan
+from tunery.loop.plan import Plan, make_plan, refuse_unless_it_fits
 from tunery.models.backends import Varlen
 from tunery.models.batch import distinct_tokens
 from tunery.models.networks.network import Network
 from tunery.models.weights.masters import Weights
 from tunery.run.job import Job
+from tunery.run.workload import passes_of, some_steps
 from tunery.run.stages import Stages
 from tunery.sampling.merging import merged_bytes
+from tunery.sampling.prepacked import prepacked_bytes
 from tunery.sampling.slots import MOST_SLOTS, decoding_bytes
 
 _STEPS_THAT_REPAY_CAPTURE = 16
 _STEPS_CAPTURED_AHEAD = 32
+_EXAMPLES_CUT_AHEAD = 256
 
 
 def wants_compiling(job: Job, network: Network) -> bool:
@@ -31,32 +34,45 @@ def wants_compiling(job: Job, network: Network) -> bool:
 
 def plan_and_climb(job: Job, stages: Stages, weights: Weights) -> Plan:
     """The stages after attention: whether each is worth trying depends on the plan, and may change it."""
-    recipe, network, team = job.recipe, stages.network, stages.network.device.team
-    may_capture = recipe.compile is not False and not weights.gathered_bytes
+    plan = first_plan(job, stages, weights)
+    refuse_unless_it_fits(plan, stages.network, weights, job.recipe)
+    return climb(job, stages, weights, plan)
 
-    def planned() -> Plan:
-        with weights.as_in_a_pass():
-            plan = make_plan(network, weights, recipe, _grown(job, 1), job.feed.largest(job.longest))
-        return replace(plan, micro_batch_tokens=min(team.gather(plan.micro_batch_tokens)))
 
-    plan = planned()
+def first_plan(job: Job, stages: Stages, weights: Weights) -> Plan:
+    network, plan = stages.network, _planned(job, stages, weights)
     if (
         network.device.kind != "cpu"
         and network.backend.wide
-        and any(team.gather(plan.checkpointed(plan.largest)))
+        and any(network.device.team.gather(plan.checkpointed(plan.largest)))
     ):
         network.take(replace(network.backend, wide=False))  # it doubles what a checkpointed layer keeps
-        plan = planned()
+        return _planned(job, stages, weights)
+    return plan
+
+
+def climb(job: Job, stages: Stages, weights: Weights, plan: Plan) -> Plan:
+    recipe, network, team = job.recipe, stages.network, stages.network.device.team
+    may_capture = recipe.compile is not False and not weights.gathered_bytes
     if stages.compiling and network.backend.packed:
         stages.compile(plan.largest)
-        plan = planned()
+        plan = _planned(job, stages, weights)
     often = bool(recipe.rewards or recipe.eval.metrics)
     if often or (job.sets["eval"] and not weights.gathered_bytes):
         with weights.gathered():
             stages.decoding(compiled=often, captured=may_capture)
     if may_capture and all(team.gather(_repays_capture(job, network, plan))):
         stages.capture()
-    return _with_sampling(job, network, plan) if network.decoder else plan
+    steps = (passes_of(network, examples, plan) for examples in some_steps(job, _EXAMPLES_CUT_AHEAD))
+    plan = replace(plan, busiest=max(batch.size for batches in steps for batch in batches))
+    return _with_sampling(job, network, plan)
+
+
+def _planned(job: Job, stages: Stages, weights: Weights) -> Plan:
+    network, longest = stages.network, job.feed.largest(job.longest)
+    with weights.as_in_a_pass():
+        plan = make_plan(network, weights, job.recipe, stages.saved(), _grown(job, 1), longest)
+    return replace(plan, micro_batch_tokens=min(network.device.team.gather(plan.micro_batch_tokens)))
 
 
 def capture_ahead(job: Job, executor: Executor) -> None:
@@ -90,10 +106,21 @@ def _repays_capture(job: Job, network: Network, plan: Plan) -> bool:
 
 def _with_sampling(job: Job, network: Network, plan: Plan) -> Plan:
     recipe = job.recipe
-    held = plan.activations(plan.largest, 0) if network.graphs else 0
-    network.sampling_bytes = max(1.0, plan.room - held)
-    if not (recipe.rewards or recipe.eval.metrics):  # then it only writes a few samples
-        return plan
-    rows, group = min(MOST_SLOTS, recipe.rollout.size or MOST_SLOTS), recipe.rollout.group or 1
-    cache = decoding_bytes(network, rows, rows // group, job.longest.tokens, recipe.max_new_tokens)
-    return replace(plan, sampling=held + min(network.sampling_bytes, cache + merged_bytes(network)))
+    held = plan.activations(plan.fullest, 0) if network.backend.captured else 0
+    if network.decoder:
+        network.sampling_bytes = max(1.0, plan.room - held)
+    if not (recipe.rewards or recipe.eval.metrics) or not job.method.scores(job).answer_text:
+        return plan  # at most it writes a few samples
+    most, group = decoded_rows(network), recipe.rollout.group or 1
+    rows = min(most, recipe.rollout.size or max(map(len, job.sets["eval"].values()), default=1))
+    cache = decoding_bytes(network, rows, -(-rows // group), job.longest.tokens, recipe.max_new_tokens)
+    if network.sampling_bytes:
+        return replace(plan, sampling=held + min(network.sampling_bytes, cache + merged_bytes(network)))
+    cache = min(cache, network.device.micro_batch_tokens * 2**20)  # a wave takes fewer rows instead
+    copies = prepacked_bytes(network) if network.device.kind == "cpu" else 0
+    return replace(plan, sampling=min(max(plan.room, 0), cache + copies))
+
+
+def decoded_rows(network: Network) -> int:
+    """The most answers that one device writes at a time."""
+    return MOST_SLOTS if network.decoder else network.device.micro_batch_tokens // 16

@@ -8,6 +8,7 @@ from typing import Any
 
 from tunery.core.console import notice
 from tunery.core.types import Example
+from tunery.loop.plan import Saved, measure_saved
 from tunery.models.backends import Backend, Varlen, backend_named
 from tunery.models.grouping import group_experts
 from tunery.models.guard import Guard
@@ -98,6 +99,9 @@ class Stages:
         network = self.network
         if network.backend.packed and network.device.precision != "fp32" and network.widening({}):
             self._try("a float32 residual stream", replace(network.backend, wide=True), "precision")
+
+    def saved(self) -> Saved:
+        return measure_saved(self.network)
 
     def compile(self, tokens: int) -> None:
         backend = replace(self.network.backend, compiled=True)

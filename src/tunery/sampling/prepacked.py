@@ -35,6 +35,11 @@ def prepacked(model: nn.Module) -> Iterator[None]:
         yield
 
 
+def prepacked_bytes(model: nn.Module) -> int:
+    layers: list[Any] = [layer for layer in model.modules() if type(layer) in (nn.Linear, Conv1D)]
+    return min(_MOST_BYTES, sum(layer.weight.nbytes for layer in layers if _suits(layer)))
+
+
 def _suits(layer: Any) -> bool:
     weight = layer.weight
     return (

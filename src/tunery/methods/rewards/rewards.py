@@ -64,10 +64,13 @@ class Rewards:
                 "has one as a text. Name its column with --columns.completion."
             )
 
+    @property
+    def models(self) -> list[ModelReward]:
+        return [function.call for function in self._functions if isinstance(function.call, ModelReward)]
+
     def digests(self) -> dict[str, str | None]:
         """What each reward model holds, by its folder or hub id."""
-        models = [function.call.ref for function in self._functions if isinstance(function.call, ModelReward)]
-        return {ref.name: ref.revision or ref.pinned().digest for ref in models}
+        return {model.ref.name: model.ref.revision or model.ref.pinned().digest for model in self.models}
 
     def load(self, device: Device) -> None:
         for function in self._functions:

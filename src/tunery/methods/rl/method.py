@@ -12,7 +12,7 @@ from tunery.core.types import Completion, Example, Feed, Stateful
 from tunery.data.encoders.prompts import PromptEncoder
 from tunery.data.store.feed import DataFeed
 from tunery.loop.executor import Executor
-from tunery.methods.method import FeedPlan, Method, Resolved, Scores, against_reference
+from tunery.methods.method import Companion, FeedPlan, Method, Resolved, Scores, against_reference
 from tunery.methods.rl.policy import Algorithm, Policy
 from tunery.methods.rl.rollouts import RolloutFeed, completed, completion_text
 from tunery.methods.rl.schedule import Schedule
@@ -68,6 +68,10 @@ def _resolve(algorithm: Algorithm, job: Resolved) -> Resolved:
     size = given.size or math.lcm(algorithm.batches * recipe.batch_size, group)
     rollout = given.changed(size=size, group=group, passes=given.passes or algorithm.passes)
     job = against_reference(job.with_settings(rollout=rollout))
+    if algorithm.mask:  # it runs when a rollout is measured, and in each pass over it
+        job = job.beside(Companion("mask policy", passes=1 + (rollout.passes or 1)))
+    if algorithm.snapshot:  # each iteration differentiates twice
+        job = job.beside(Companion("old policy", passes=9 * recipe.trpo.iterations * (rollout.passes or 1)))
     Schedule(rollout, recipe)  # it refuses sizes that do not divide
     return sft.resolve(job.with_defaults(lr=2e-4 if recipe.lora else 1e-5))
 

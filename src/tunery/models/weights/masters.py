@@ -88,6 +88,12 @@ class Weights:
         """All gradients in one buffer, so that clearing, summing over processes and the norm are one call."""
         self._attached: list[bool] | None = None
 
+    def _in_transit(self, root: int, blocks: list[int]) -> float:
+        """If sharded, the root and two blocks are gathered at a time, each with its gradient and a buffer."""
+        trained = self.count / sum(p.numel() for p in self.module.parameters())
+        width = self.device.dtype.itemsize
+        return (root + 2 * max(blocks, default=0)) * (2 * width + trained * (width + 4))
+
     def view(self, buffer: torch.Tensor, name: str) -> torch.Tensor:
         """A piece's part of a flat buffer."""
         start, piece = self._starts[name], self.pieces[name]
