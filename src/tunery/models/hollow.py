@@ -59,16 +59,19 @@ class Hollow(TorchDispatchMode):
             return kwargs.get("out", args[0])
         if not operator._schema.returns[0].type.isSubtypeOf(torch.TensorType.get()):
             return operator(*args, **kwargs)
+        if operator is aten._grouped_mm.default:  # on the meta device it takes only bf16
+            return args[0].new_ones(len(args[0]), args[1].shape[-1])
         key = str([operator, kwargs, *((x.shape, x.dtype) if isinstance(x, Tensor) else x for x in args)])
         if key not in self._shapes:  # every block asks the same
             empty = tree_map_only(Tensor, lambda x: torch.empty(x.shape, dtype=x.dtype, device="meta"), args)
             self._shapes[key] = operator(*empty, **kwargs | ({"device": "meta"} if "device" in kwargs else {}))
         weights = [x for x in args if _is_hollow(x)]
         alone = len(weights) == sum(isinstance(x, Tensor) for x in args) and operator is not aten.index.Tensor
+        pointwise = torch.Tag.pointwise in operator.tags
 
         def result(like: Tensor) -> Tensor:
-            """What is made of weights alone, or is shaped as one, is a weight."""
-            hollow = alone or any(like.shape == weight.shape for weight in weights)
+            """What is made of weights alone, or of each number of one, is a weight."""
+            hollow = alone or (pointwise and any(like.shape == weight.shape for weight in weights))
             return _ones(like.shape, like.dtype) if hollow else torch.ones(like.shape, dtype=like.dtype)
 
         return tree_map_only(Tensor, result, self._shapes[key])

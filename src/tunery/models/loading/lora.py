@@ -118,7 +118,7 @@ def add_lora(
     config = wrapped.peft_config["default"]
     config.base_model_name_or_path, config.revision = base.name, base.revision
     for name, lengths in model.named_parameters():
-        if "lora_magnitude_vector" in name and not lengths.all():
+        if "lora_magnitude_vector" in name and not (lengths.is_meta or lengths.all()):
             raise SettingError(
                 f"lora.dora: {name.partition('.lora_')[0]} has a row of zeros, whose length DoRA would "
                 "divide by. Leave out lora.dora, or name other layers with --lora.targets."

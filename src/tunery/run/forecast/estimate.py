@@ -73,7 +73,7 @@ class Estimator:
         plan = climb(job, stages, weights, first_plan(job, stages, weights))
 
         memory, limit = self._parts(plan), min(self.description.memory, recipe.memory or float("inf"))
-        clock = Clock(job, network, weights, plan, self.description.rates, stages.compiled, companions)
+        clock = Clock(job, network, weights, plan, self.description.rates, companions)
         time = clock.parts()
         writes = "sampling" in time or recipe.eval.metrics
         least = sum((clock.parts(_SHORT_ANSWERS) if writes else time).values())

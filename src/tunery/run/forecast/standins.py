@@ -37,10 +37,8 @@ def hollow_network(job: Job, device: DescribedDevice) -> Network:
     if recipe.lora:
         from tunery.models.loading.lora import add_lora  # peft takes a second to import
 
-        # DoRA starts from the weights' values, and adds one number for each row.
-        lora, base = recipe.lora.changed(dora=False), job.base or ModelRef("")
         with torch.device("meta"):
-            model = add_lora(model, lora, job.network.lora_task, base, [])
+            model = add_lora(model, recipe.lora, job.network.lora_task, job.base or ModelRef(""), [])
     fill_hollow(model, device.dtype)
     network = job.network(model, device).train()
     network.share_prefixes = recipe.share_prefixes
@@ -85,11 +83,11 @@ class AssumedStages(Stages):
     """Each stage passes, as there are no results to compare. Only attention has to run."""
 
     def __init__(self, network: Network) -> None:
-        self.network, self.compiling, self.compiled = network, False, False
+        self.network = network
         self._saved: dict[Backend, Saved] = {}
 
     def start(self, packing: bool, compiling: bool) -> None:
-        network, self.compiling, self.compiled, failure = self.network, compiling, False, ""
+        network, self.compiling, failure = self.network, compiling, ""
         network.decoder = network.sampling_bytes = None
         names = network.device.attentions(compiling) if packing and network.fast else []
         # A model that has its own attention would run, and never call ours.
@@ -109,13 +107,14 @@ class AssumedStages(Stages):
         )
 
     def saved(self) -> Saved:
-        if (backend := self.network.backend) not in self._saved:
+        """A compiled block keeps about what our leaner layers do."""
+        if (backend := replace(self.network.backend, compiled=False)) not in self._saved:
             with Hollow():
                 self._saved[backend] = measure_saved(self.network)
         return self._saved[backend]
 
     def compile(self, tokens: int) -> None:
-        self.compiled = True  # a compiled block keeps about what our leaner layers do
+        self.network.backend = replace(self.network.backend, compiled=True)
 
     def capture(self) -> None:
         self.network.backend = replace(self.network.backend, captured=True)

@@ -94,7 +94,6 @@ class Clock:
     weights: Weights
     plan: Plan
     rates: Rates
-    compiled: bool
     companions: Sequence[tuple[Size | None, float]]
     """Each one's size, unless it is the trained model's, and its forward passes over an example."""
 
@@ -150,7 +149,7 @@ class Clock:
     def _start(self) -> float:
         # The guard's passes are short, and take about as long as one pass of 256 tokens.
         guard = 6 * 256 * (self._size.body + self._size.head) / self.rates.flops
-        return self._costs.start + self.compiled * _COMPILING + guard + 4 * self._parameters / _DISK
+        return self._costs.start + self.network.backend.compiled * _COMPILING + guard + 4 * self._parameters / _DISK
 
     def _step(self, examples: Sequence[Example]) -> float:
         device, size, rates = self.network.device, self._size, self.rates
@@ -183,9 +182,9 @@ class Clock:
         pairs = sum(len(branch.places) ** 2 - branch.shared**2 for branch in batch.branches)
         attention = 6 * plan.layers * width * pairs * (1 if self.network.causal else 2)
         flops = 2 * (body * batch.size + head * targets) + share * costs.attention * attention
-        traffic = costs.traffic * (1 if on_cpu or self.compiled else _UNCOMPILED)
+        traffic = costs.traffic * (1 if on_cpu or self.network.backend.compiled else _UNCOMPILED)
         moved = share * traffic * plan.layers * plan.layer_bytes * batch.size
-        moved += min(1, share) * _LOGIT_BYTES * vocabulary * targets / (1 + self.compiled)
+        moved += min(1, share) * _LOGIT_BYTES * vocabulary * targets / (1 + self.network.backend.compiled)
         if self.job.recipe.quantize:  # each use of a weight writes it out in full, and reads that
             moved += body * 2 * self.network.device.dtype.itemsize
         busy = flops / self.rates.flops + moved / self.rates.memory
