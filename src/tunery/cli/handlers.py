@@ -6,6 +6,7 @@ from typing import Any
 
 import tunery
 from tunery.core.errors import DataError, SettingError
+from tunery.core.imports import importing
 
 
 def _settings(options: argparse.Namespace) -> dict[str, Any]:
@@ -47,8 +48,9 @@ def inspect(options: argparse.Namespace) -> Any:
     settings = _settings(options)
     if not (options.show == "all" or options.show.isdecimal()):
         raise SettingError(f"--show takes a number or 'all', not '{options.show}'.")
-    from tunery.commands import inspect as inspection
-    from tunery.run.job import new_job
+    with importing():
+        from tunery.commands import inspect as inspection
+        from tunery.run.job import new_job
     from tunery.settings.loading import make_recipe
 
     found = inspection.describe(
@@ -61,10 +63,12 @@ def inspect(options: argparse.Namespace) -> Any:
 
 def plan(options: argparse.Namespace) -> Any:
     """Estimate memory and time, here or on a named GPU, without loading weights."""
-    from tunery.cli.plan_table import show
-
     settings = _settings(options)
-    found = tunery.plan(on=options.on, **settings)
+    with importing():
+        from tunery.cli.plan_table import show
+        from tunery.commands.plan import plan
+
+    found = plan(on=options.on, **settings)
     if not options.json:
         show(found)
     return found

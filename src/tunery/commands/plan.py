@@ -109,7 +109,9 @@ def _grounds(job: Job, devices: Description) -> list[str]:
     if devices.count > 1:
         grounds.append(f"{rates.link / 1e9:.0f} GB/s between devices, which is assumed.")
     if writes_its_examples(job) or job.recipe.eval.metrics:
-        grounds.append(f"Answers of {job.recipe.max_new_tokens} tokens; at the low end, of a quarter of that.")
+        grounds.append(
+            f"Answers of {job.recipe.max_new_tokens} tokens; at the low end, of a quarter of that."
+        )
     if job.recipe.rewards or job.recipe.eval.metrics:
         grounds.append("Your own functions take no time.")
     return [*grounds, "A disk of 1 GB/s, and weights that are already downloaded."]

@@ -1,10 +1,12 @@
 """Code that is named in a recipe: users' functions and optional packages."""
 
+import gc
 import hashlib
 import importlib
 import re
 import sys
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from pathlib import Path
 from types import ModuleType
 from typing import Any
@@ -23,6 +25,17 @@ def require(module: str, extra: str) -> ModuleType:
             f"This needs the package {module} ({error}). Install tunery's '{extra}' extra: "
             f"pip install '.[{extra}]' in a clone of tunery."
         ) from error
+
+
+@contextmanager
+def importing() -> Iterator[None]:
+    """For a short command. Looking for garbage among torch's modules takes a second, and more at the exit."""
+    gc.disable()
+    try:
+        yield
+    finally:
+        gc.freeze()
+        gc.enable()
 
 
 def is_reference(value: object) -> bool:

@@ -8,7 +8,10 @@ import numpy as np
 from numpy.typing import NDArray
 
 if TYPE_CHECKING:  # it would bring in torch
+    from transformers import PreTrainedModel as PreTrainedModel
     from transformers import PreTrainedTokenizerBase
+else:  # for annotations: the class takes seconds to import, and `tunery inspect` builds no model
+    PreTrainedModel = Any
 
 T = TypeVar("T")
 U = TypeVar("U")

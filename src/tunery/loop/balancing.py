@@ -17,10 +17,9 @@ from typing import Any
 import numpy as np
 import torch
 from torch import Tensor, nn
-from transformers import PreTrainedModel
 
 from tunery.core.errors import SettingError
-from tunery.core.types import Example
+from tunery.core.types import Example, PreTrainedModel
 from tunery.loop.objective import Loss, Mean, Objective
 from tunery.models.batch import Batch
 from tunery.models.networks.network import Network

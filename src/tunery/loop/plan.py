@@ -179,7 +179,12 @@ def _trained_embeddings(network: Network, weights: Weights) -> int:
 
 
 def make_plan(
-    network: Network, weights: Weights, recipe: Recipe, saved: Saved, sample: Sequence[Example], longest: Example
+    network: Network,
+    weights: Weights,
+    recipe: Recipe,
+    saved: Saved,
+    sample: Sequence[Example],
+    longest: Example,
 ) -> Plan:
     """`sample` is one step's examples. It reads only shapes and the device's account of its memory."""
     device, config = network.device, network.stock.config.get_text_config()

@@ -6,11 +6,11 @@ from dataclasses import dataclass, field, replace
 from typing import Any, Generic, Protocol, Self, TypeVar
 
 import torch
-from transformers import PreTrainedConfig, PreTrainedModel
+from transformers import PreTrainedConfig
 
 from tunery.core.errors import SettingError
 from tunery.core.metric import Metric
-from tunery.core.types import Example, Feed, Ids, Lineage, Stateful, Tokenizer
+from tunery.core.types import Example, Feed, Ids, Lineage, PreTrainedModel, Stateful, Tokenizer
 from tunery.data.readers.base import Opened
 from tunery.data.store.feed import DataFeed
 from tunery.data.store.prepare import Encoder

@@ -13,8 +13,8 @@ from typing import Any, NamedTuple, Protocol
 
 import numpy as np
 import torch
+import transformers
 from torch import Tensor, nn
-from transformers import AttentionInterface, AttentionMaskInterface
 
 from tunery.models.temperature import DEPTHS, tempered
 
@@ -173,5 +173,7 @@ def _attend(
     return attention_mask.attend(layer, query.to(value.dtype), key.to(value.dtype), value, scoring), None
 
 
-AttentionInterface.register(NAME, _attend)
-AttentionMaskInterface.register(NAME, _mask)
+def register() -> None:
+    """Not as this file is imported, since it imports all of `transformers`' code for models."""
+    transformers.AttentionInterface.register(NAME, _attend)
+    transformers.AttentionMaskInterface.register(NAME, _mask)

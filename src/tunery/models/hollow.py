@@ -64,7 +64,9 @@ class Hollow(TorchDispatchMode):
         key = str([operator, kwargs, *((x.shape, x.dtype) if isinstance(x, Tensor) else x for x in args)])
         if key not in self._shapes:  # every block asks the same
             empty = tree_map_only(Tensor, lambda x: torch.empty(x.shape, dtype=x.dtype, device="meta"), args)
-            self._shapes[key] = operator(*empty, **kwargs | ({"device": "meta"} if "device" in kwargs else {}))
+            self._shapes[key] = operator(
+                *empty, **kwargs | ({"device": "meta"} if "device" in kwargs else {})
+            )
         weights = [x for x in args if _is_hollow(x)]
         alone = len(weights) == sum(isinstance(x, Tensor) for x in args) and operator is not aten.index.Tensor
         pointwise = torch.Tag.pointwise in operator.tags

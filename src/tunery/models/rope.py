@@ -14,8 +14,9 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 from torch.utils._pytree import tree_map
-from transformers import PreTrainedConfig, PreTrainedModel
+from transformers import PreTrainedConfig
 
+from tunery.core.types import PreTrainedModel
 from tunery.models.batch import Batch
 
 _ORIGINAL = "original_max_position_embeddings"

@@ -7,11 +7,10 @@ from functools import cached_property
 from pathlib import Path
 
 import numpy as np
-from transformers import PreTrainedModel
 
 from tunery.core.console import notice, warn
 from tunery.core.errors import SettingError, TuneryError
-from tunery.core.types import Example, Prompted
+from tunery.core.types import Example, PreTrainedModel, Prompted
 from tunery.data.readers import open_source
 from tunery.data.readers.base import Opened
 from tunery.data.store.feed import DataFeed, Subset

@@ -10,8 +10,8 @@ from tunery.models.batch import distinct_tokens
 from tunery.models.networks.network import Network
 from tunery.models.weights.masters import Weights
 from tunery.run.job import Job
-from tunery.run.workload import passes_of, some_steps
 from tunery.run.stages import Stages
+from tunery.run.workload import passes_of, some_steps
 from tunery.sampling.merging import merged_bytes
 from tunery.sampling.prepacked import prepacked_bytes
 from tunery.sampling.slots import MOST_SLOTS, decoding_bytes

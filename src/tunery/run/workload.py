@@ -26,7 +26,9 @@ def some_steps(job: Job, examples: int, answers: float = 1.0) -> list[list[Examp
         return [list(job.data.examples(number)) for number in numbers]
     group, size = job.recipe.rollout.group or 1, job.recipe.batch_size
     prompts = (job.data.examples(number) for number in numbers)
-    return [[_answered(job, some[at // group % len(some)], at, answers) for at in range(size)] for some in prompts]
+    return [
+        [_answered(job, some[at // group % len(some)], at, answers) for at in range(size)] for some in prompts
+    ]
 
 
 def writes_its_examples(job: Job) -> bool:

@@ -7,10 +7,9 @@ from functools import partial
 
 import numpy as np
 import torch
-from transformers import PreTrainedModel
 
 from tunery.core.errors import TrainingError
-from tunery.core.types import Ids, Tokenizer
+from tunery.core.types import Ids, PreTrainedModel, Tokenizer
 from tunery.devices.device import is_out_of_memory
 from tunery.models.batch import sort_key
 from tunery.models.loading.pretrained import eos_ids

@@ -9,11 +9,9 @@ from pathlib import Path
 from typing import Any
 
 import torch
-from transformers import GenerationConfig, PreTrainedModel
-from transformers.core_model_loading import revert_weight_conversion
-from transformers.modeling_utils import remove_tied_weights_from_state_dict
+from transformers import GenerationConfig
 
-from tunery.core.types import Tokenizer
+from tunery.core.types import PreTrainedModel, Tokenizer
 from tunery.storage.damage import STATE
 from tunery.storage.staging import link_or_copy, staged
 from tunery.storage.state import write_state
@@ -83,6 +81,9 @@ def write_model(model: PreTrainedModel, tokenizer: Tokenizer, stage: Path, weigh
 
 def _as_published(model: PreTrainedModel) -> dict[str, torch.Tensor]:
     """The carried weights join once the others have their names on disk, or they would be renamed too."""
+    from transformers.core_model_loading import revert_weight_conversion  # these take seconds to import
+    from transformers.modeling_utils import remove_tied_weights_from_state_dict
+
     own = revert_weight_conversion(model, remove_tied_weights_from_state_dict(model.state_dict(), model))
     return {
         name: weight.to(model.dtype) if weight.ndim > 1 and weight.dtype == torch.float32 else weight

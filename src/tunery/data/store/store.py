@@ -70,7 +70,9 @@ class Store(Sequence[Example]):
 
     def lengths(self) -> NDArray[np.int64]:
         """The tokens in each example."""
-        return np.concatenate([batch["tokens"].to_numpy() for batch in self._batches()])
+        return np.concatenate(
+            [np.from_dlpack(batch["tokens"]) for batch in self._batches()]
+        )  # without pandas
 
     @cached_property
     def account(self) -> Account:

@@ -5,12 +5,12 @@ Try: tunery train --model google-bert/bert-base-cased --data reviews.csv --eval.
 
 from collections.abc import Sequence
 
-from transformers import PreTrainedConfig, PreTrainedModel
+from transformers import PreTrainedConfig
 
 from tunery.core.console import notice, warn
 from tunery.core.errors import DataError, ModelError, SettingError
 from tunery.core.metric import ratio
-from tunery.core.types import Labelled
+from tunery.core.types import Labelled, PreTrainedModel
 from tunery.data.encoders.labelled import Expected, LabelledEncoder
 from tunery.data.readers.base import Opened
 from tunery.data.schema.labels import REGRESSION, Task, detect_task

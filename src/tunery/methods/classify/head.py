@@ -7,9 +7,9 @@ from typing import Any
 import numpy as np
 import torch
 from torch.nn import functional
-from transformers import PreTrainedConfig, PreTrainedModel
+from transformers import PreTrainedConfig
 
-from tunery.core.types import Example, Labelled
+from tunery.core.types import Example, Labelled, PreTrainedModel
 from tunery.data.schema.labels import Task
 from tunery.loop.objective import Loss
 from tunery.methods.method import Resolved

@@ -13,11 +13,11 @@ from typing import Any
 
 import numpy as np
 import torch
-from transformers import PreTrainedConfig, PreTrainedModel
+from transformers import PreTrainedConfig
 
 from tunery.core.errors import SettingError
 from tunery.core.metric import Metric, ratio
-from tunery.core.types import Example
+from tunery.core.types import Example, PreTrainedModel
 from tunery.data.chat.template import Chat
 from tunery.data.chat.tokenizer import with_plain_template
 from tunery.data.encoders.seq2seq import Seq2SeqEncoder, with_source_template

@@ -14,6 +14,7 @@ from torch import Tensor, nn
 
 from tunery.models.attention import Rule, Scoring
 from tunery.models.batch import Batch, round_up
+from tunery.models.kernels.compiling import uncompiled
 
 BLOCK = 96
 _STEP = 32
@@ -37,7 +38,7 @@ class BlockwiseAttention:
     def __init__(self, batch: Batch, dtype: torch.dtype, rule: Rule) -> None:
         self.blocks = list(_blocks(batch, dtype, rule))
 
-    @torch.compiler.disable
+    @uncompiled
     def __call__(
         self, layer: nn.Module, query: Tensor, key: Tensor, value: Tensor, scoring: Scoring
     ) -> Tensor:

@@ -2,16 +2,21 @@
 
 from collections.abc import Callable, Sequence
 from functools import cache, partial
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import torch
 from torch import Tensor, nn
 from torch.utils._pytree import tree_leaves
-from transformers.modeling_layers import GradientCheckpointingLayer
 
 from tunery.core.console import notice
 from tunery.core.errors import in_brief
 from tunery.devices.device import is_out_of_memory
+
+if TYPE_CHECKING:
+    from transformers.modeling_layers import GradientCheckpointingLayer
+
+uncompiled = torch._disable_dynamo
+"""`torch.compiler.disable`, which would import the compiler as it decorates."""
 
 graphs_built = 0
 
@@ -63,7 +68,7 @@ class CompiledBlocks:
         self.for_training_only = False
 
     def __call__(
-        self, block: GradientCheckpointingLayer, states: Tensor, *arguments: object, **options: object
+        self, block: "GradientCheckpointingLayer", states: Tensor, *arguments: object, **options: object
     ) -> Any:
         if not torch.is_grad_enabled():
             return self._infer(block, states, *arguments, **options)
@@ -73,7 +78,7 @@ class CompiledBlocks:
             return self._run(block, states, *arguments, **options)
         return block._gradient_checkpointing_func(partial(self._run, block, **options), states, *arguments)
 
-    def _run(self, block: GradientCheckpointingLayer, *arguments: Any, **options: object) -> Any:
+    def _run(self, block: "GradientCheckpointingLayer", *arguments: Any, **options: object) -> Any:
         rows, tokens = arguments[0].shape[-3:-1]  # Gemma 3n stacks several streams in front
         of_any_size(arguments[0], arguments[0].ndim - 2)
         for tensor in tree_leaves((arguments, options)):
@@ -85,7 +90,7 @@ class CompiledBlocks:
         finally:
             block.gradient_checkpointing = checkpointed
 
-    def _infer(self, block: GradientCheckpointingLayer, *arguments: object, **options: object) -> Any:
+    def _infer(self, block: "GradientCheckpointingLayer", *arguments: object, **options: object) -> Any:
         eager, before = partial(_forward, block, *arguments, **options), graphs_built
         if self.for_training_only:
             return eager()

@@ -7,9 +7,8 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 from torch.nn import functional
-from transformers import PreTrainedModel
-from transformers.activations import SiLUActivation
 
+from tunery.core.types import PreTrainedModel
 from tunery.models.kernels.dora import dora, is_dora
 from tunery.models.kernels.known import GATED_NORMS, MLPS, NORMS, stock_name
 
@@ -122,6 +121,8 @@ class _RmsNorm(torch.autograd.Function):
 
 
 def _lean_mlp(module: nn.Module) -> Forward | None:
+    from transformers.activations import SiLUActivation  # it takes a second to import
+
     return _mlp if stock_name(module) in MLPS and type(module.act_fn) in (nn.SiLU, SiLUActivation) else None
 
 

@@ -14,14 +14,13 @@ from transformers import (
     BitsAndBytesConfig,
     GenerationConfig,
     PreTrainedConfig,
-    PreTrainedModel,
 )
 from transformers.pytorch_utils import Conv1D
 
 from tunery.core.console import warn
 from tunery.core.errors import ModelError
 from tunery.core.imports import require
-from tunery.core.types import Tokenizer
+from tunery.core.types import PreTrainedModel, Tokenizer
 from tunery.devices.device import Device
 from tunery.models.loading import quantized
 from tunery.models.loading.locating import ModelRef, explained

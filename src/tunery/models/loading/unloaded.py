@@ -4,15 +4,16 @@ Servers read them, such as a multi-token prediction layer for speculative decodi
 """
 
 import torch
-from transformers import PreTrainedModel
-from transformers.conversion_mapping import get_model_conversion_mapping
-from transformers.core_model_loading import WeightConverter, WeightRenaming, rename_source_key
 
+from tunery.core.types import PreTrainedModel
 from tunery.models.loading.tensors import Stored
 
 
 def unloaded_weights(model: PreTrainedModel, stored: Stored) -> dict[str, torch.Tensor]:
     """Under the names that they have in the files. The loader's report omits some, and renames others."""
+    from transformers.conversion_mapping import get_model_conversion_mapping  # these take seconds to import
+    from transformers.core_model_loading import WeightConverter, WeightRenaming, rename_source_key
+
     rules = get_model_conversion_mapping(model)
     renamings = [rule for rule in rules if isinstance(rule, WeightRenaming)]
     converters = [rule for rule in rules if isinstance(rule, WeightConverter)]

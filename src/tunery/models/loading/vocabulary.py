@@ -2,9 +2,9 @@
 
 import torch
 from torch import Tensor, nn
-from transformers import PreTrainedModel
 
 from tunery.core.errors import ModelError
+from tunery.core.types import PreTrainedModel
 from tunery.storage.models import carried
 
 

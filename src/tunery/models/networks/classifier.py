@@ -5,8 +5,9 @@ from functools import partial
 import numpy as np
 import torch
 from torch import nn
-from transformers import AutoModelForSequenceClassification, PreTrainedConfig, PreTrainedModel
+from transformers import AutoModelForSequenceClassification, PreTrainedConfig
 
+from tunery.core.types import PreTrainedModel
 from tunery.devices.device import Device
 from tunery.models.batch import Batch
 from tunery.models.networks.encoder import encode

@@ -6,12 +6,13 @@ from typing import Any
 import numpy as np
 import torch
 from torch import nn
-from transformers import AutoModelForMaskedLM, PreTrainedConfig, PreTrainedModel
+from transformers import AutoModelForMaskedLM, PreTrainedConfig
 from transformers.models.auto.modeling_auto import MODEL_FOR_MASKED_LM_MAPPING_NAMES
 from transformers.utils import ModelOutput
 
 from tunery.core.console import warn
 from tunery.core.errors import ModelError
+from tunery.core.types import PreTrainedModel
 from tunery.models.batch import Batch
 from tunery.models.loading.locating import ModelRef
 from tunery.models.networks.network import LanguageNetwork, Network

@@ -8,11 +8,11 @@ from typing import Any, ClassVar, Self, TypeVar
 
 import numpy as np
 import torch
+import transformers
 from torch import nn
-from transformers import PreTrainedConfig, PreTrainedModel
-from transformers.modeling_layers import GradientCheckpointingLayer
+from transformers import PreTrainedConfig
 
-from tunery.core.types import Example, T
+from tunery.core.types import Example, PreTrainedModel, T
 from tunery.devices.device import Device
 from tunery.models import attention
 from tunery.models.backends import PADDED, Backend, Varlen
@@ -49,6 +49,7 @@ class Network(nn.Module):
 
     def __init__(self, model: nn.Module, device: Device) -> None:
         super().__init__()
+        attention.register()
         self.model = model
         self.device = device
         self.backend = PADDED
@@ -68,7 +69,9 @@ class Network(nn.Module):
         """Layers whose training mode would break the laws. Their weights train like any others."""
         self.alone = False
         """Whether each example needs a pass of its own, as others beside it would change its result."""
-        self.blocks: list[Any] = [m for m in model.modules() if isinstance(m, GradientCheckpointingLayer)]
+        self.blocks: list[Any] = [
+            m for m in model.modules() if isinstance(m, transformers.GradientCheckpointingLayer)
+        ]
         self.rope = Rope(self.stock, self.blocks)
         self.mixers = find_mixers(self.stock)
         """The layers that carry state from token to token."""
@@ -237,7 +240,11 @@ def _body_of(model: PreTrainedModel) -> nn.Module:
     if model.base_model is not model:
         return model.base_model
     embeddings = model.get_input_embeddings()
-    return [m for m in model.modules() if isinstance(m, PreTrainedModel) and embeddings in m.modules()][-1]
+    return [
+        m
+        for m in model.modules()
+        if isinstance(m, transformers.PreTrainedModel) and embeddings in m.modules()
+    ][-1]
 
 
 def _packed(module: nn.Module, ids: torch.Tensor, bind: attention.Bind, **inputs: object) -> Any:

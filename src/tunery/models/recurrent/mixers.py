@@ -15,14 +15,15 @@ from types import FunctionType
 from typing import Any, Protocol
 
 import torch
+import transformers
 from torch import Tensor, nn
 from torch.nn import functional
 from torch.utils._pytree import tree_map, tree_map_only
 from torch.utils.checkpoint import checkpoint
-from transformers import PreTrainedModel
-from transformers.activations import ACT2FN
 
+from tunery.core.types import PreTrainedModel
 from tunery.devices.device import Device
+from tunery.models.kernels.compiling import uncompiled
 from tunery.models.recurrent.scan import Scan
 from tunery.models.recurrent.tree import Tree
 
@@ -95,7 +96,7 @@ def mixer_forwards(mixers: list[nn.Module], scan: str) -> dict[nn.Module, Callab
     return {mixer: (_on_rows if scan == "rows" else _on_tree)(type(mixer).forward) for mixer in mixers}
 
 
-@torch.compiler.disable
+@uncompiled
 def _convolve(
     conv1d: nn.Conv1d, hidden_states: Tensor, cache: None, layer_idx: int, activation: str | None = None,
     *_: object, **options: object,
@@ -105,10 +106,11 @@ def _convolve(
     states = hidden_states.mT  # [rows, tokens, channels]
     output = _current().convolve(states.flatten(0, 1), conv1d.weight[:, 0].T.float().contiguous())
     output = (output if conv1d.bias is None else output + conv1d.bias).to(states.dtype)
-    return (ACT2FN[activation](output) if activation else output).view(states.shape).mT
+    output = transformers.activations.ACT2FN[activation](output) if activation else output
+    return output.view(states.shape).mT
 
 
-@torch.compiler.disable
+@uncompiled
 def _delta_rule(
     query: Tensor, key: Tensor, value: Tensor, g: Tensor, beta: Tensor, **options: object
 ) -> tuple[Tensor, None]:
@@ -119,7 +121,7 @@ def _delta_rule(
     return output.to(value.dtype).view(value.shape), None
 
 
-@torch.compiler.disable
+@uncompiled
 def _mamba2(mixer: Any, states: Tensor, b: Tensor, c: Tensor, dt: Tensor, *_: object, **__: object) -> Tensor:
     value = states.flatten(0, 1).unflatten(1, (mixer.num_heads, -1))
     key, query = (x.flatten(0, 1).unflatten(1, (mixer.n_groups, -1)) for x in (b, c))

@@ -105,7 +105,9 @@ class Clock:
         if writes_its_examples(job):
             size = recipe.rollout.size or recipe.batch_size
             rollouts = math.ceil(job.steps / (self._reuse * math.ceil(size / recipe.batch_size)))
-            sampling = self._sampling(steps[0], size, recipe.rollout.group or 1, answers * recipe.max_new_tokens)
+            sampling = self._sampling(
+                steps[0], size, recipe.rollout.group or 1, answers * recipe.max_new_tokens
+            )
             found["sampling"] = rollouts * sampling
         if sets := job.sets["eval"].values():
             once = sum(self._evaluation(examples, answers) for examples in sets)
@@ -149,7 +151,12 @@ class Clock:
     def _start(self) -> float:
         # The guard's passes are short, and take about as long as one pass of 256 tokens.
         guard = 6 * 256 * (self._size.body + self._size.head) / self.rates.flops
-        return self._costs.start + self.network.backend.compiled * _COMPILING + guard + 4 * self._parameters / _DISK
+        return (
+            self._costs.start
+            + self.network.backend.compiled * _COMPILING
+            + guard
+            + 4 * self._parameters / _DISK
+        )
 
     def _step(self, examples: Sequence[Example]) -> float:
         device, size, rates = self.network.device, self._size, self.rates
@@ -173,7 +180,9 @@ class Clock:
         return sum(passes * self._forward(batch, size or self._size) for size, passes in self.companions)
 
     def _forward(self, batch: Batch, size: Size) -> float:
-        return self._pass(batch, size.body, size.head, size.body / max(1, self._size.body) / 3, replayed=False)
+        return self._pass(
+            batch, size.body, size.head, size.body / max(1, self._size.body) / 3, replayed=False
+        )
 
     def _pass(self, batch: Batch, body: float, head: float, share: float, replayed: bool = True) -> float:
         """With that many multiplications for each token and target, and that `share` of a pass's other work."""
