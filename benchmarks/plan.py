@@ -18,7 +18,7 @@ from pathlib import Path
 
 from sides import MODEL, measure, report
 
-BERT = "google-bert/bert-base-uncased"
+BERT, LARGER = "google-bert/bert-base-uncased", "HuggingFaceTB/SmolLM2-360M-Instruct"
 WORDS = "the a farmer sells twelve red apples and buys seven more each day so how many are left now".split()  # noqa: SIM905
 LLAMA_70B = {
     "model_type": "llama",
@@ -30,22 +30,26 @@ LLAMA_70B = {
     "vocab_size": 128256,
     "max_position_embeddings": 131072,
 }
-# The most words in each column, and the settings.
+# The most words in each column.
 CHATS, PAIRS = {"prompt": 80, "completion": 160}, {"prompt": 160, "chosen": 80, "rejected": 80}
+LABELLED, TEXT, PROMPTS = {"text": 80, "label": 1}, {"text": 900}, {"prompt": 80}
 REWARDED = {"rewards": ["distinct-2"], "max_new_tokens": 48}
 JOBS = {
     "sft": (CHATS, {"batch_size": 8, "steps": 8}),
-    "lora": (CHATS, {"model": "HuggingFaceTB/SmolLM2-360M-Instruct", "lora": {}, "batch_size": 4, "steps": 6}),
+    "lora": (CHATS, {"model": LARGER, "lora": {}, "batch_size": 4, "steps": 6}),
     "dpo": (PAIRS, {"batch_size": 4, "steps": 7}),
-    "classify": ({"text": 80, "label": 1}, {"model": BERT, "batch_size": 32, "steps": 6, "eval": {"holdout": 0.2}}),
-    "text": ({"text": 900}, {"model": "distilbert/distilgpt2", "max_length": 512, "batch_size": 2, "steps": 10}),
+    "classify": (LABELLED, {"model": BERT, "batch_size": 32, "steps": 6, "eval": {"holdout": 0.2}}),
+    "text": (TEXT, {"model": "distilbert/distilgpt2", "max_length": 512, "batch_size": 2, "steps": 10}),
     "mlm": ({"text": 200}, {"model": BERT, "max_length": 128, "batch_size": 4, "steps": 10}),
     "t5": (CHATS, {"model": "google-t5/t5-small", "batch_size": 8, "steps": 10}),
     "qlora": (CHATS, {"lora": {}, "quantize": "4bit", "batch_size": 2, "steps": 10}),
-    "long": ({"text": 9000}, {"method": "text", "max_length": 2048, "batch_size": 1, "steps": 2, "memory": "4GB"}),
-    "grpo": ({"prompt": 80}, {**REWARDED, "batch_size": 16, "steps": 4}),
-    "ppo": ({"prompt": 80}, {**REWARDED, "method": "ppo", "lora": {}, "batch_size": 2, "steps": 16}),
-}  # fmt: skip
+    "long": (
+        {"text": 9000},
+        {"method": "text", "max_length": 2048, "batch_size": 1, "steps": 2, "memory": "4GB"},
+    ),
+    "grpo": (PROMPTS, {**REWARDED, "batch_size": 16, "steps": 4}),
+    "ppo": (PROMPTS, {**REWARDED, "method": "ppo", "lora": {}, "batch_size": 2, "steps": 16}),
+}
 
 
 def write_rows(file: Path, columns: dict[str, int], count: int) -> str:

@@ -71,5 +71,5 @@ def test_the_public_surface_is_what_was_promised():
 def test_every_key_is_a_flag_of_the_commands_that_take_a_recipe():
     parsers = _parser([], every_command=True)._actions[-1].choices
     flags = {"--" + key.replace("_", "-") for key, _ in fields(Recipe)}
-    for name in ("train", "inspect", "resume", "eval"):
+    for name in ("train", "inspect", "plan", "resume", "eval"):
         assert flags <= parsers[name]._option_string_actions.keys()

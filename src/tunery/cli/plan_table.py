@@ -18,7 +18,7 @@ def show(found: dict[str, Any]) -> None:
     output.print(
         printable(
             f"{found['method']} on {where}: {found['weights']:,} weights, {found['steps']:,} steps.\n"
-            f"Tokens: {about}{found['tokens']:,}, and {found['distinct_tokens']:,} once prefixes are shared.\n"
+            f"Tokens: {about}{found['tokens']:,}, and {found['distinct_tokens']:,} with shared prefixes.\n"
         )
     )
     table = Table(box=box.SIMPLE_HEAD, show_edge=False, pad_edge=False)

@@ -31,7 +31,7 @@ GPUS = (
     Gpu("B200", 180, 8000, 2250, 75, 900),
 )
 _MOST = 4096
-_COUNT = re.compile(r"^(\d{1,5})\s*[x×*]|^(\d{1,3})\s|(?<!rt)[x×*:]\s*(\d+)$")
+_COUNT = re.compile(r"^(?!4090)(\d{1,5})\s*[x×*\s]|(?<!rt)[x×*:]\s*(\d{1,5})$")
 _NOISE = re.compile(r"nvidia|geforce|tesla|rtx|sxm\d?|hbm\d?e?|gpus?|[\s_-]")
 
 

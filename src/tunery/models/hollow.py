@@ -28,8 +28,8 @@ def fill_hollow(outline: nn.Module, dtype: torch.dtype) -> None:
                 layer._parameters[name] = filled.setdefault(old, new)
         for name, buffer in layer._buffers.items():
             if buffer is not None and buffer.is_meta:  # whole numbers are places in some table
-                make = torch.ones if buffer.is_floating_point() else torch.zeros
-                layer._buffers[name] = make(buffer.shape, dtype=buffer.dtype)
+                zeros = torch.zeros(buffer.shape, dtype=buffer.dtype)
+                layer._buffers[name] = _ones(buffer.shape, dtype) if buffer.is_floating_point() else zeros
 
 
 def _ones(shape: Sequence[int], dtype: torch.dtype) -> Tensor:

@@ -54,7 +54,7 @@ class Job(Resolved):
     def steps(self) -> int:
         return self.recipe.steps or math.ceil(round((self.recipe.epochs or 0) * self.feed.steps_per_epoch, 6))
 
-    @property
+    @cached_property
     def longest(self) -> Example:
         stores = self.stores["train"].values()
         return max((store[int(store.lengths().argmax())] for store in stores), key=lambda found: found.tokens)

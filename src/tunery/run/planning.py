@@ -106,7 +106,7 @@ def _repays_capture(job: Job, network: Network, plan: Plan) -> bool:
 
 def _with_sampling(job: Job, network: Network, plan: Plan) -> Plan:
     recipe = job.recipe
-    held = plan.activations(plan.fullest, 0) if network.backend.captured else 0
+    held = plan.activations(plan.largest, 0) if network.backend.captured else 0
     if network.decoder:
         network.sampling_bytes = max(1.0, plan.room - held)
     if not (recipe.rewards or recipe.eval.metrics) or not job.method.scores(job).answer_text:

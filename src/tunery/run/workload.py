@@ -1,4 +1,4 @@
-"""A run's steps as they will be, before any is taken: their examples, and the passes that they are cut into."""
+"""A run's steps before any is taken: their examples, and the passes that they are cut into."""
 
 from collections.abc import Sequence
 from dataclasses import replace
@@ -37,9 +37,11 @@ def writes_its_examples(job: Job) -> bool:
 
 def _answered(job: Job, example: Example, number: int, share: float) -> Example:
     """The prompt with a made-up answer, unlike that of any other `number`."""
-    part, recipe = example.parts[0], job.recipe
+    if (grown := job.feed.largest(example)) is example:
+        return example
+    part, most = example.parts[0], int(np.count_nonzero(grown.parts[0].weights))
     prompt = part.ids[:1] if part.context is not None or example.prompt is None else example.prompt
-    length = max(1, int(share * min(recipe.max_new_tokens, (recipe.max_length or 0) - len(prompt))))
+    length = max(1, int(share * min(most, (job.recipe.max_length or 0) - len(prompt))))
     ids = np.concatenate([prompt, np.full(length, number, np.int32)])
     weights = (np.arange(len(ids)) >= len(prompt)).astype(np.float32)
     return replace(example, parts=(Tokens(ids, weights, part.context),))

@@ -16,6 +16,7 @@ from tunery.models.kernels.experts import grouped_forwards
 from tunery.models.kernels.layers import install
 from tunery.models.loading.dropout import with_dropout
 from tunery.models.loading.locating import ModelRef
+from tunery.models.networks.causal import CausalNetwork
 from tunery.models.networks.headed import HeadedNetwork
 from tunery.models.networks.network import Network
 from tunery.models.weights.freezing import freeze
@@ -42,6 +43,8 @@ def hollow_network(job: Job, device: DescribedDevice) -> Network:
     fill_hollow(model, device.dtype)
     network = job.network(model, device).train()
     network.share_prefixes = recipe.share_prefixes
+    if job.balanced and isinstance(network, CausalNetwork):
+        network.trim = False
     freeze(model, recipe)
     for layer, forward in grouped_forwards(model).items():
         install(layer, forward, traced=True)
@@ -90,8 +93,7 @@ class AssumedStages(Stages):
         network, self.compiling, failure = self.network, compiling, ""
         network.decoder = network.sampling_bytes = None
         names = network.device.attentions(compiling) if packing and network.fast else []
-        # A model that has its own attention would run, and never call ours.
-        names *= network.stock.is_backend_compatible() or bool(network.mixers)
+        names *= network.stock._can_set_attn_implementation()  # else it would run, and never call ours
         wide = network.device.precision != "fp32" and bool(network.widening({}))
         backends = [replace(backend_named(name), wide=wide) for name in names]
         for backend in [*backends, replace(PADDED, fused_head=isinstance(network, HeadedNetwork))]:

@@ -185,7 +185,7 @@ class Clock:
         )
 
     def _pass(self, batch: Batch, body: float, head: float, share: float, replayed: bool = True) -> float:
-        """With that many multiplications for each token and target, and that `share` of a pass's other work."""
+        """From the multiplications for each token and target, and a `share` of a pass's other work."""
         costs, plan, (vocabulary, width) = self._costs, self.plan, self._shape
         on_cpu, targets = costs is _CPU, sum(map(len, batch.targets)) if head else 0
         pairs = sum(len(branch.places) ** 2 - branch.shared**2 for branch in batch.branches)
