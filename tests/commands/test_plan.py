@@ -155,9 +155,7 @@ def test_a_step_that_was_timed_on_an_h200_is_foretold(unweighted, alone):
     assert found["peak_bytes"] == pytest.approx(51.5e9, rel=0.15)
 
 
-def test_the_command_prints_a_table_or_json_and_writes_nothing(
-    tiny, tmp_path, capsys, monkeypatch, no_weights
-):
+def test_it_prints_a_table_or_json_and_writes_nothing(tiny, tmp_path, capsys, monkeypatch, no_weights):
     monkeypatch.chdir(tmp_path)
     data = write_jsonl(tmp_path / "rows.jsonl", ROWS)
     command = ["plan", "--model", str(tiny()), "--data", str(data), "--on", "2 x rtx4090", "--from-scratch"]

@@ -31,6 +31,13 @@ def some_steps(job: Job, examples: int, answers: float = 1.0) -> list[list[Examp
     ]
 
 
+def run_scale(job: Job, steps: Sequence[Sequence[Example]]) -> float:
+    """How many times the examples of these steps the whole run has. An epoch's last step may be short."""
+    size, per_epoch = job.recipe.batch_size, job.data.steps_per_epoch
+    short = 0 if writes_its_examples(job) else size - len(job.data.examples(per_epoch))
+    return (job.steps * size - job.steps // per_epoch * short) / sum(map(len, steps))
+
+
 def writes_its_examples(job: Job) -> bool:
     return job.feed.largest(longest := job.longest) is not longest
 

@@ -16,7 +16,7 @@ from tunery.run.forecast.standins import AssumedStages, CountedWeights, frozen_b
 from tunery.run.forecast.timing import Clock, Size
 from tunery.run.job import Job
 from tunery.run.planning import climb, first_plan, wants_compiling
-from tunery.run.workload import some_steps
+from tunery.run.workload import run_scale, some_steps
 from tunery.settings.model import Lora
 
 _SHORT_ANSWERS = 0.25
@@ -72,7 +72,10 @@ class Estimator:
         companions = [(self._admit(job, one), one.passes) for one in _companions(job)]
         plan = climb(job, stages, weights, first_plan(job, stages, weights))
 
-        memory, limit = self._parts(plan), min(self.description.memory, recipe.memory or float("inf"))
+        memory, limit = (
+            self._parts(plan, weights.gathered_bytes),
+            min(self.description.memory, recipe.memory or float("inf")),
+        )
         clock = Clock(job, network, weights, plan, self.description.rates, companions)
         time = clock.parts()
         writes = "sampling" in time or recipe.eval.metrics
@@ -108,9 +111,10 @@ class Estimator:
         held["frozen models"] = held.get("frozen models", 0) + own
         return Size.of(model, model, issubclass(kind, LanguageNetwork))
 
-    def _parts(self, plan: Plan) -> dict[str, int]:
-        held = dict(self.device.held)
-        runtime, scratch = held.pop("runtime"), plan.fixed - self.device.used_memory() - plan.optimizer
+    def _parts(self, plan: Plan, gathered: float) -> dict[str, int]:
+        held = self.device.held | ({"gathered weights": gathered} if gathered else {})
+        scratch = plan.fixed - sum(held.values()) - plan.optimizer
+        runtime = held.pop("runtime")
         passes = {"sampling": plan.sampling} if plan.sampling > plan.kept else {"activations": plan.kept}
         parts = {**held, "optimizer": plan.optimizer, **passes, "buffers": scratch, "runtime": runtime}
         return {name: round(value) for name, value in parts.items()}
@@ -133,6 +137,6 @@ def count_tokens(job: Job, network: Network) -> dict[str, int]:
         "tokens": sum(example.tokens for step in steps for example in step),
         "distinct_tokens": sum(map(distinct, steps)),
     }
-    return {name: round(count * job.steps / len(steps)) for name, count in counts.items()} | {
+    return {name: round(count * run_scale(job, steps)) for name, count in counts.items()} | {
         "counted_steps": len(steps)
     }

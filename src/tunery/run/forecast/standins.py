@@ -5,6 +5,7 @@ from dataclasses import replace
 import torch
 from torch import nn
 from transformers import PreTrainedModel
+from transformers.initialization import no_init_weights
 from transformers.pytorch_utils import Conv1D
 
 from tunery.core.errors import ModelError, in_brief
@@ -38,7 +39,7 @@ def hollow_network(job: Job, device: DescribedDevice) -> Network:
     if recipe.lora:
         from tunery.models.loading.lora import add_lora  # peft takes a second to import
 
-        with torch.device("meta"):
+        with torch.device("meta"), no_init_weights():
             model = add_lora(model, recipe.lora, job.network.lora_task, job.base or ModelRef(""), [])
     fill_hollow(model, device.dtype)
     network = job.network(model, device).train()

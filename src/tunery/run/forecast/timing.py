@@ -5,7 +5,6 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import cached_property
 
-import numpy as np
 from torch import nn
 
 from tunery.core.types import Example
@@ -18,7 +17,7 @@ from tunery.models.networks.network import LanguageNetwork, Network
 from tunery.models.weights.masters import Weights
 from tunery.run.job import Job
 from tunery.run.planning import decoded_rows
-from tunery.run.workload import passes_of, some_steps, writes_its_examples
+from tunery.run.workload import passes_of, run_scale, some_steps, writes_its_examples
 from tunery.sampling.cache import token_bytes
 
 _EXAMPLES = 256
@@ -101,7 +100,7 @@ class Clock:
         """`answers` is the share of `max_new_tokens` that sampled answers take."""
         job, recipe = self.job, self.job.recipe
         steps = some_steps(job, _EXAMPLES, answers)
-        found = {"start": self._start(), "training": job.steps * float(np.mean([*map(self._step, steps)]))}
+        found = {"start": self._start(), "training": run_scale(job, steps) * sum(map(self._step, steps))}
         if writes_its_examples(job):
             size = recipe.rollout.size or recipe.batch_size
             rollouts = math.ceil(job.steps / (self._reuse * math.ceil(size / recipe.batch_size)))
