@@ -16,7 +16,7 @@ from tunery.loop.moments import embedding_tables
 from tunery.loop.splitting import example_tokens
 from tunery.models.backends import Varlen
 from tunery.models.batch import grow_tree
-from tunery.models.networks.network import Network
+from tunery.models.networks.network import LanguageNetwork, Network
 from tunery.models.weights.masters import Weights
 from tunery.sampling.cache import token_bytes
 from tunery.settings.recipe import Recipe
@@ -57,6 +57,8 @@ class Plan:
     """The bytes that decoding takes. It runs between steps, in the room that activations leave."""
     optimizer: float = 0
     """The optimizer's part of `fixed`."""
+    heap: bool = False
+    """Whether activations lie in the host's heap, which never shrinks."""
     busiest: int = 0
     """The most tokens in a pass of some steps, if they have been cut. Even cuts seldom fill the budget."""
 
@@ -88,10 +90,13 @@ class Plan:
 
     @property
     def kept(self) -> float:
-        """The activations of the fullest pass."""
+        """What the fullest pass is expected to take, without the margin that it is planned with."""
         tokens = self.fullest
-        kept = self.activations(tokens, self.checkpointed(tokens))
-        return kept - self.offloads(tokens) * self.offloadable(tokens)
+        planned = self.activations(tokens, self.checkpointed(tokens))
+        planned -= self.offloads(tokens) * self.offloadable(tokens)
+        if self.heap and self.checkpointed(tokens):  # layers that are built again leave holes in it
+            return max(planned, min(planned, self.room) / _HEADROOM)
+        return planned / _FRAGMENTATION
 
     @property
     def least(self) -> float:
@@ -195,9 +200,10 @@ def make_plan(
     layer_bytes = saved.per_token / layers
     tokens = example_tokens(network, longest)
     step_tokens = sum(example.tokens for example in sample)
-    backend = network.backend
+    targets = sum(int(np.count_nonzero(part.weights)) for example in sample for part in example.parts)
+    backend, logits = network.backend, vocabulary if isinstance(network, LanguageNetwork) else 0
     if not backend.packed:
-        other_bytes, scratch = 3.0 * vocabulary * width, 0.0
+        other_bytes, scratch = 3.0 * logits * width, 0.0
         if config._attn_implementation == "eager":
             layer_bytes += heads * depth * (4 + width)
     else:
@@ -206,14 +212,15 @@ def make_plan(
     if backend.packed or backend.fused_head:
         other_bytes = 2.0 * hidden * stream
         trained = getattr(network.stock.get_output_embeddings(), "weight", torch.empty(0)).requires_grad
-        scratch += backend.head_bytes(device, step_tokens * vocabulary, trained)
+        scratch += backend.head_bytes(device, max(targets, tokens) * logits, trained)
     weights.zero_gradient()  # so that the gradient is among what is in use
     device.release_memory()
     optimizer = _state_bytes(weights.held, _trained_embeddings(network, weights), recipe)
     fixed = device.used_memory() + _LIBRARIES + scratch + optimizer + weights.gathered_bytes + saved.per_pass
     room = _HEADROOM * (ceiling(recipe, device) - fixed)
     plan = Plan(0, len(network.blocks), room, fixed, layer_bytes, hidden * stream, other_bytes, tokens)
-    plan = replace(plan, host_room=_HOST_SHARE * device.host_memory(), optimizer=optimizer)
+    plan = replace(plan, host_room=_HOST_SHARE * device.host_memory())
+    plan = replace(plan, optimizer=optimizer, heap=device.kind == "cpu")
     branches = grow_tree([part.ids for example in sample for part in example.parts], network.sharing)
     prefix = max(branch.shared for branch in branches)
     distinct = step_tokens - sum(branch.shared for branch in branches)

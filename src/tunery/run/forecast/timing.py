@@ -23,6 +23,9 @@ from tunery.sampling.cache import token_bytes
 _EXAMPLES = 256
 _DISK = 1e9
 """Bytes a second."""
+_HOST_FLOPS = 5e11
+_PROBE_TOKENS = 320
+"""About those of the guard's passes, and of the check of a saved model."""
 _SECONDS_BETWEEN_SAVES = 600
 _SAMPLES, _GLIMPSE = 4, 64
 
@@ -42,11 +45,12 @@ class _Costs:
     """Seconds, without the weights' own."""
 
 
-_CPU = _Costs(traffic=10, attention=3, layer=2e-3, decoding=5e-4, start=8)
+_CPU = _Costs(traffic=45, attention=3, layer=2e-3, decoding=5e-4, start=8)
 _GPU = _Costs(traffic=9, attention=3, layer=5e-3, decoding=1e-3, start=30)
 _UNCOMPILED = 2
 """How many times the traffic of a GPU's compiled blocks."""
-_REPLAYED_LAYER = 1e-4
+_REPLAYED_LAYER, _REPLAYED_DECODING = 4e-4, 1e-4
+"""The seconds that a layer's small kernels take even in a CUDA graph."""
 _COMPILING = 60
 _UPDATE_BYTES = {4: 36, 2: 52}
 """What an update moves for each weight, by the width of the type that the model computes in."""
@@ -113,8 +117,7 @@ class Clock:
             found["evaluation"] = (1 + self._times(recipe.eval.every)) * once
         saves = self._times(recipe.save.every)
         saves += 0 if recipe.save.every else int(sum(found.values()) // _SECONDS_BETWEEN_SAVES)
-        # The model is written at the end, and read again to be checked.
-        return found | {"saving": (saves * 12 * self.weights.count + 8 * self._parameters) / _DISK}
+        return found | {"saving": saves * 12 * self.weights.count / _DISK + self._publishing()}
 
     @cached_property
     def _size(self) -> Size:
@@ -148,14 +151,20 @@ class Clock:
         return math.ceil(self.job.steps / (period or self.job.steps))
 
     def _start(self) -> float:
-        # The guard's passes are short, and take about as long as one pass of 256 tokens.
-        guard = 6 * 256 * (self._size.body + self._size.head) / self.rates.flops
+        guard = 6 * _PROBE_TOKENS * (self._size.body + self._size.head) / self.rates.flops
         return (
             self._costs.start
             + self.network.backend.compiled * _COMPILING
             + guard
             + 4 * self._parameters / _DISK
         )
+
+    def _publishing(self) -> float:
+        """The model is loaded again and tried on the host; with an adapter, also before and after merging."""
+        loads, on_cpu = 3 if self.job.recipe.lora else 1, self._costs is _CPU
+        trial = 2 * _PROBE_TOKENS * (self._size.body + self._size.head)
+        trials = (loads + on_cpu) * trial / (self.rates.flops if on_cpu else _HOST_FLOPS)
+        return trials + (1 + loads) * 4 * self._parameters / _DISK
 
     def _step(self, examples: Sequence[Example]) -> float:
         device, size, rates = self.network.device, self._size, self.rates
@@ -228,5 +237,5 @@ class Clock:
         flops = 2 * (math.ceil(rows / group) * unshared * size.body + rows * tokens * weights)
         cache = (depth + tokens / 2) * self._token_bytes + _LOGIT_BYTES * self._shape[0]
         moved = tokens * (waves * weights * network.device.dtype.itemsize + rows * cache)
-        layer = _REPLAYED_LAYER if network.decoder and network.decoder.captured else self._costs.decoding
+        layer = _REPLAYED_DECODING if network.decoder and network.decoder.captured else self._costs.decoding
         return flops / rates.flops + moved / rates.memory + waves * tokens * self.plan.layers * layer
