@@ -11,12 +11,16 @@ import numpy as np
 from tunery.core.console import notice, warn
 from tunery.core.errors import SettingError, TuneryError
 from tunery.core.types import Example, PreTrainedModel, Prompted
+from tunery.data.images.album import StoredAlbum
+from tunery.data.images.finding import has_images
+from tunery.data.images.processor import find_processor
 from tunery.data.readers import open_source
 from tunery.data.readers.base import Opened
 from tunery.data.store.feed import DataFeed, Subset
 from tunery.data.store.prepare import prepare
 from tunery.data.store.store import Store
 from tunery.methods.method import FeedPlan, Resolved, Stores
+from tunery.models.networks.causal import CausalNetwork
 from tunery.run.lineage import warn_of_other_framing
 from tunery.run.resolving import resolve, resolve_again
 from tunery.run.splitting import HeldOut, new_split, saved_split, warn_of_overlap
@@ -25,6 +29,7 @@ from tunery.settings.recipe import Recipe
 from tunery.storage.folder import Run, read_json
 
 HELD_OUT = "holdout"
+_GLANCE = 200  # rows
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -41,6 +46,14 @@ class Job(Resolved):
         weights = {name: source.weight or 1.0 for name, source in zip(sets, recipe.data, strict=True)}
         weighted = any(source.weight for source in recipe.data)
         return DataFeed(sets, weights if weighted else None, recipe.batch_size, recipe.seed, recipe.shuffle)
+
+    @cached_property
+    def album(self) -> StoredAlbum | None:
+        """The images of all its examples, if they have any."""
+        sets = [one for kind in (*self.stores.values(), *self.sets.values()) for one in kind.values()]
+        stores = list(dict.fromkeys(one for one in sets if isinstance(one, Store) and one.account.images))
+        processor = find_processor(self.tokenizer)
+        return StoredAlbum(processor, stores) if stores and processor else None
 
     @cached_property
     def feed(self) -> FeedPlan:
@@ -73,6 +86,7 @@ def store_path(folder: Path, kind: str, number: int) -> Path:
 def prepare_job(resolved: Resolved) -> Job:
     train = {name: _store(resolved, rows) for name, rows in named(resolved.rows).items()}
     resolved = resolved.method.adapt(resolved, train)
+    resolved.method.check(resolved, train)
     check_rewards(resolved, train)
     evaluation = prepare_eval(resolved, resolved.eval_rows, train)
     job = job_of(resolved, {"train": train, "eval": evaluation}, new_split(resolved, train))
@@ -128,9 +142,21 @@ def prepare_eval(job: Resolved, sources: Mapping[str, Opened], train: Stores) ->
 
 
 def _store(job: Resolved, rows: Opened, evaluation: bool = False) -> Store:
+    takes_images = issubclass(job.network, CausalNetwork) and not job.method.running_text
+    if not takes_images and find_processor(job.tokenizer) and has_images(rows, _GLANCE):
+        raise _unseen(job, rows.name)
     store = prepare(rows, job.method.encoder(job, rows, evaluation), bad_rows=job.recipe.bad_rows)
+    if store.account.images and not (takes_images and getattr(job.config, "vision_config", None)):
+        raise _unseen(job, store.name)
     notice("To evaluate on, " * evaluation + store.account.summary())
     return store
+
+
+def _unseen(job: Resolved, name: str) -> SettingError:
+    return SettingError(
+        f"{name} has images, which {job.recipe.method} cannot take with this model. Use sft, dpo or grpo on "
+        "a vision-language model, or remove them (a `format` function can)."
+    )
 
 
 def check_rewards(job: Resolved, train: Stores) -> None:
@@ -141,12 +167,16 @@ def check_rewards(job: Resolved, train: Stores) -> None:
 def warn_of_changed_data(job: Job) -> None:
     for source, store in zip(job.recipe.sources, job.stores["train"].values(), strict=True):
         try:
-            changed = Path(source.path).exists() and open_source(source).digest() != store.account.digest
+            rows = open_source(source) if Path(source.path).exists() else None
+            changed = rows and (
+                rows.digest() != store.account.digest or store.changed_images(list(map(str, rows.files)))
+            )
         except (TuneryError, OSError):
             changed = True
         if changed:
             warn(
-                f"{source.path} has changed since the run began. The run goes on with its own copy of the "
+                f"{source.path}{', or an image that it names,' * bool(store.account.images)} has changed "
+                "since the run began. The run goes on with its own copy of the "
                 "old data; to train on the new, start a new run with this one as --model."
             )
 

@@ -15,6 +15,7 @@ from tunery.models.batch import Batch, distinct_tokens
 from tunery.models.loading.senses import other_senses
 from tunery.models.networks.network import LanguageNetwork, Network
 from tunery.models.weights.masters import Weights
+from tunery.run.forecast.images import tower_flops
 from tunery.run.job import Job
 from tunery.run.planning import decoded_rows
 from tunery.run.workload import passes_of, run_scale, some_steps, writes_its_examples
@@ -105,6 +106,8 @@ class Clock:
         job, recipe = self.job, self.job.recipe
         steps = some_steps(job, _EXAMPLES, answers)
         found = {"start": self._start(), "training": run_scale(job, steps) * sum(map(self._step, steps))}
+        if flops := tower_flops(job, steps):
+            found["images"] = flops / self.rates.flops / self.network.device.team.size
         if writes_its_examples(job):
             size = recipe.rollout.size or recipe.batch_size
             rollouts = math.ceil(job.steps / (self._reuse * math.ceil(size / recipe.batch_size)))
