@@ -30,20 +30,19 @@ def show(found: dict[str, Any]) -> None:
         table.add_row(title, *map(cell, ways.values()), style=style)
 
     def parts(key: str, written: Callable[[Way, float], str]) -> None:
-        names = [name for way in ways.values() for name, value in way[key].items() if value]
-        for name in dict.fromkeys(names):
+        for name in (name for name in found[key] if any(way[key].get(name) for way in ways.values())):
             cells = (written(way, way[key][name]) if way[key].get(name) else "" for way in ways.values())
             table.add_row(f"  {name}", *cells)
 
     row("Trained weights", lambda way: f"{way['trained_weights']:,}")
     row(f"Fits in {size(found['limit_bytes'])}", lambda way: "yes" if way["fits"] else "no", "bold")
-    row("Peak on each device", lambda way: size(way["peak_bytes"]), "bold")
+    row("Peak on each" if found["devices"] > 1 else "Peak", lambda way: size(way["peak_bytes"]), "bold")
     parts("memory", lambda way, value: size(value))
     if found["devices"] > 1:
         row("Sharded", lambda way: "yes" if way["sharded"] else "no")
-    row("Most tokens in a pass", lambda way: f"{way['micro_batch_tokens']:,}" * way["fits"])
-    row("Layers checkpointed", _checkpointed)
-    row("Time", lambda way: " to ".join(map(_duration, way["seconds_range"])) * way["fits"], "bold")
+    row("Tokens in a pass", lambda way: f"{way['micro_batch_tokens']:,}" * way["fits"])
+    row("Checkpointed layers", _checkpointed)
+    row("Time", lambda way: _span(*way["seconds_range"]) * way["fits"], "bold")
     if any(way["fits"] for way in ways.values()):
         parts("time", lambda way, value: _duration(value) * way["fits"])
     output.print(table, soft_wrap=False)
@@ -54,7 +53,7 @@ def show(found: dict[str, Any]) -> None:
 
 
 def _checkpointed(way: Way) -> str:
-    return f"{way['checkpointed_layers']} of {way['layers']}" + ", on the host" * way["offloaded"]
+    return f"{way['checkpointed_layers']} of {way['layers']}" + ", on host" * way["offloaded"]
 
 
 def _verdict(found: dict[str, Any], ways: dict[str, Way]) -> str:
@@ -64,6 +63,11 @@ def _verdict(found: dict[str, Any], ways: dict[str, Way]) -> str:
     if fitting := [f"{name} ({flags[name]})" for name, way in ways.items() if way["fits"]]:
         return f"The recipe does not fit. What would: {', '.join(fitting)}."
     return "The recipe does not fit. Use a smaller model, a shorter --max-length, or more or larger devices."
+
+
+def _span(least: float, most: float) -> str:
+    low, high = _duration(least), _duration(most)
+    return f"{low.removesuffix(' ' + high.split()[1])} to {high}"
 
 
 def _duration(seconds: float) -> str:

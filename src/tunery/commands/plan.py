@@ -28,8 +28,8 @@ def plan(
     tunery.plan(model="HuggingFaceTB/SmolLM2-135M-Instruct", data="chats.jsonl", on="L4")["fits"]
     """
     asked = make_recipe(merge(read_yaml(Path(recipe)) if recipe else {}, settings))
-    gpu, count = find_gpus(str(on)) if on is not None else (None, 1)
-    if count > 1:  # a recipe's own count is that of one machine
+    gpu, count = (None, asked.devices) if on is None else find_gpus(str(on), asked.devices)
+    if count != asked.devices:
         asked = asked.changed(devices=count)
     job = new_job(asked)
     Evaluator(job, job.sets["eval"])  # it refuses a wrong metric, as training would

@@ -115,7 +115,8 @@ def _with_sampling(job: Job, network: Network, plan: Plan) -> Plan:
     rows = min(most, recipe.rollout.size or max(map(len, job.sets["eval"].values()), default=1))
     cache = decoding_bytes(network, rows, -(-rows // group), job.longest.tokens, recipe.max_new_tokens)
     if network.sampling_bytes:
-        return replace(plan, sampling=held + min(network.sampling_bytes, cache + merged_bytes(network)))
+        copies = 0 if recipe.quantize else merged_bytes(network)
+        return replace(plan, sampling=held + min(network.sampling_bytes, cache + copies))
     cache = min(cache, network.device.micro_batch_tokens * 2**20)  # a wave takes fewer rows instead
     copies = prepacked_bytes(network) if network.device.kind == "cpu" else 0
     return replace(plan, sampling=min(max(plan.room, 0), cache + copies))

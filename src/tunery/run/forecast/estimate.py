@@ -68,7 +68,7 @@ class Estimator:
         loads = rough <= ceiling(recipe, device)
 
         weights = CountedWeights(network, device, bool(recipe.quantize), sharded)
-        stages.start(recipe.packing, wants_compiling(job, network))
+        stages.start(recipe.packing and not self.description.type.fixed_shapes, wants_compiling(job, network))
         companions = [(self._admit(job, one), one.passes) for one in _companions(job)]
         plan = climb(job, stages, weights, first_plan(job, stages, weights))
 
@@ -112,10 +112,10 @@ class Estimator:
         return Size.of(model, model, issubclass(kind, LanguageNetwork))
 
     def _parts(self, plan: Plan, gathered: float) -> dict[str, int]:
-        held = self.device.held | ({"gathered weights": gathered} if gathered else {})
+        held = self.device.held | {"gathered weights": gathered}
         scratch = plan.fixed - sum(held.values()) - plan.optimizer
         runtime = held.pop("runtime")
-        passes = {"sampling": plan.sampling} if plan.sampling > plan.kept else {"activations": plan.kept}
+        passes = {"activations": plan.kept, "sampling": max(0, plan.sampling - plan.kept)}
         parts = {**held, "optimizer": plan.optimizer, **passes, "buffers": scratch, "runtime": runtime}
         return {name: round(value) for name, value in parts.items()}
 
