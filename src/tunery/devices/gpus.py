@@ -36,7 +36,7 @@ _NOISE = re.compile(r"nvidia|geforce|tesla|rtx|sxm\d?|hbm\d?e?|gpus?|[\s_-]")
 
 
 def find_gpus(text: str, count: int = 1) -> tuple[Gpu, int]:
-    """The card and the count in a text such as H100, 8xH100, "a100-40gb x 2" or H100:8. It may give no `count`."""
+    """From a text such as H100, 8xH100, "a100-40gb x 2" or H100:8. `count` is for one that gives none."""
     name = text.strip().lower()
     if found := _COUNT.search(name):
         name, count = _COUNT.sub("", name, 1), int(next(filter(None, found.groups())))
