@@ -7,11 +7,10 @@ from functools import cached_property
 from pathlib import Path
 
 import numpy as np
-from transformers import PreTrainedModel
 
 from tunery.core.console import notice, warn
 from tunery.core.errors import SettingError, TuneryError
-from tunery.core.types import Example, Prompted
+from tunery.core.types import Example, PreTrainedModel, Prompted
 from tunery.data.images.album import StoredAlbum
 from tunery.data.images.finding import has_images
 from tunery.data.images.processor import find_processor
@@ -68,7 +67,7 @@ class Job(Resolved):
     def steps(self) -> int:
         return self.recipe.steps or math.ceil(round((self.recipe.epochs or 0) * self.feed.steps_per_epoch, 6))
 
-    @property
+    @cached_property
     def longest(self) -> Example:
         stores = self.stores["train"].values()
         return max((store[int(store.lengths().argmax())] for store in stores), key=lambda found: found.tokens)

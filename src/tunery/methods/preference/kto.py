@@ -20,7 +20,7 @@ from tunery.core.metric import Metric, ratio
 from tunery.core.types import Example, Rated
 from tunery.data.encoders.rated import RatedEncoder
 from tunery.loop.objective import Loss, Mean, Sweep
-from tunery.methods.method import Resolved, Stores
+from tunery.methods.method import Companion, Resolved, Stores
 from tunery.methods.preference import dpo
 from tunery.methods.supervised import sft
 from tunery.models.batch import Batch
@@ -91,6 +91,11 @@ def _objective(job: Resolved, policy: LanguageNetwork) -> Kto:
     return Kto(Reference(policy, job.base, job.tokenizer), job.recipe, job.recipe.max_length)
 
 
+def _resolve(job: Resolved) -> Resolved:
+    """For the baseline, the reference and the model each read as many rows again."""
+    return replace(dpo.METHOD.resolve(job), companions=(Companion("reference", passes=3),))
+
+
 def _check(job: Resolved, train: Stores) -> None:
     """Warn if one label outweighs the other, as they are drawn from the sources."""
     recipe = job.recipe
@@ -140,6 +145,7 @@ METHOD = replace(
     encoder=partial(dpo.encoder, RatedEncoder),
     objective=_objective,
     scores=partial(sft.scores, _METRICS),
+    resolve=_resolve,
     check=_check,
     reads=(*dpo.METHOD.reads, "desirable_weight", "undesirable_weight"),
 )
