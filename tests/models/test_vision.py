@@ -12,11 +12,13 @@ from transformers import AutoModelForImageTextToText
 from vision_models import VISION, image_rows, stock_messages, stock_processor
 
 import tunery
-from tunery.core.images import image_ids
+from tunery.core.images import image_ids, images_in
 from tunery.models.backends import PADDED
 from tunery.models.batch import distinct_tokens, shared_length
 from tunery.models.loading.senses import other_senses, projectors
 from tunery.models.vision.cache import Encoded, TowerCache
+from tunery.run.image_costs import image_costs
+from tunery.run.seeing import first_image
 from tunery.sampling.sampler import sample
 
 
@@ -79,7 +81,7 @@ def test_the_sampler_gives_the_stock_models_probabilities(family, engine, tiny, 
         kept = len(answer.ids) - answer.stopped  # the stock model cannot read a placeholder without an image
         with torch.no_grad():
             expected = stock_logprobs(rig, row, answer.ids[:kept]) if kept else []
-        assert answer.logprobs[:kept] == pytest.approx(np.array(expected), abs=1e-4)
+        assert answer.logprobs[:kept] == pytest.approx([float(x) for x in expected], abs=1e-4)
 
 
 def test_a_placeholder_that_the_policy_drew_is_no_image(tiny, tmp_path):
@@ -151,3 +153,14 @@ def test_the_projector_learns_and_the_tower_only_if_asked(family, lora, tower, t
     in_projectors = {name for name in changed if name.startswith(tuple(projectors(after)))}
     assert all(any(name.startswith(layer) for name in changed) for layer in projectors(after))
     assert in_projectors and changed > in_senses and (in_senses > in_projectors) == tower
+
+
+def test_the_plan_counts_the_towers_cache_or_else_its_activations(tiny, tmp_path):
+    settings = case("smolvlm")(tiny, tmp_path)
+    frozen, trained = (Rig(**settings, train_vision=tower) for tower in (False, True))
+    frozen.gradient()
+    costs, cache = image_costs(frozen.job), frozen.network.vision.features.cache
+    (image,) = images_in(first_image(frozen.job))
+    assert 4 * costs.cached * len(image.places) == cache.get(image.key).calls[0][1].nbytes
+    assert 0 < cache.room < frozen.executor.plan.room
+    assert trained.executor.plan.layer_bytes > frozen.executor.plan.layer_bytes

@@ -2,9 +2,9 @@
 
 import os
 from dataclasses import asdict
-from pathlib import Path
 from typing import Any
 
+from tunery.compat.reading import read_settings
 from tunery.core.console import silenced
 from tunery.core.errors import SettingError, TuneryError
 from tunery.devices.accelerators import open_device
@@ -15,7 +15,7 @@ from tunery.models.loading.quantized import is_stored_in_4_bits
 from tunery.run.forecast.estimate import Estimator, count_tokens
 from tunery.run.job import Job, new_job
 from tunery.run.workload import writes_its_examples
-from tunery.settings.loading import make_recipe, merge, read_yaml
+from tunery.settings.loading import make_recipe
 from tunery.settings.model import Lora
 from tunery.settings.recipe import Recipe
 
@@ -27,7 +27,7 @@ def plan(
 
     tunery.plan(model="HuggingFaceTB/SmolLM2-135M-Instruct", data="chats.jsonl", on="L4")["fits"]
     """
-    asked = make_recipe(merge(read_yaml(Path(recipe)) if recipe else {}, settings))
+    asked = make_recipe(read_settings(recipe, settings))
     gpu, count = (None, asked.devices) if on is None else find_gpus(str(on), asked.devices)
     if count != asked.devices:
         asked = asked.changed(devices=count)

@@ -13,8 +13,8 @@ from tunery.models.vision.features import Features
 from tunery.models.vision.inputs import Vision, obstacle
 from tunery.run.job import Job
 
-_CACHE_SHARE = 0.25
-"""Of the host's free memory."""
+CACHE_SHARE = 0.25
+"""Of the memory that the host has to spare."""
 
 
 def sight(job: Job) -> Sight:
@@ -23,14 +23,18 @@ def sight(job: Job) -> Sight:
     return Sight.TOWER if job.recipe.train_vision else Sight.PROJECTOR
 
 
+def first_image(job: Job) -> Ids:
+    """A row of the data, up to the token that follows its first image."""
+    stores = (store for found in job.stores.values() for store in found.values() if store.account.images)
+    ids = next(part.ids for example in chain(*stores) for part in example.parts if part.ids.min() < 0)
+    end = images_in(ids)[0].places[-1] + 1
+    return ids[: end + (end < len(ids) and ids[end] >= 0)]
+
+
 def show_images(job: Job, network: Network) -> None:
     if job.album:
-        stores = (store for found in job.stores.values() for store in found.values() if store.account.images)
-        parts = (part for example in chain.from_iterable(stores) for part in example.parts)
-        sample = next(part.ids for part in parts if part.ids.min() < 0)
         trains = sight(job) if network.training else Sight.NONE
-        sample = sample[: images_in(sample)[0].places[-1] + 2]
-        attach_album(network, job.album, job.recipe.memory, trains, sample)
+        attach_album(network, job.album, job.recipe.memory, trains, first_image(job))
 
 
 def attach_album(
@@ -49,7 +53,7 @@ def attach_album(
     if device.fixed_shapes:
         raise SettingError(f"device: images do not run on {device.kind}. Choose another --device.")
     free = host.free_memory() / device.team.neighbours
-    room = _CACHE_SHARE * (min(free, memory or free) if device.kind == "cpu" else free)
+    room = CACHE_SHARE * (min(free, memory or free) if device.kind == "cpu" else free)
     features = Features(
         network.trunk, device, album, room, None if trains is Sight.TOWER else TowerCache(room)
     )

@@ -32,7 +32,7 @@ class TowerCache:
     def __init__(self, room: float) -> None:
         self._staying: dict[int, Encoded] = {}
         self._recent: OrderedDict[int, Encoded] = OrderedDict()
-        self._staying_room, self._recent_room = (1 - _RECENT_SHARE) * room, _RECENT_SHARE * room
+        self.room, self._staying_bytes, self._recent_bytes = room, 0, 0
 
     def __deepcopy__(self, _: object) -> Self:
         return self
@@ -46,11 +46,11 @@ class TowerCache:
         return self._staying.get(key) or self._recent.get(key)
 
     def put(self, key: int, encoded: Encoded) -> None:
-        if encoded.nbytes <= self._staying_room:
+        if self._staying_bytes + encoded.nbytes <= (1 - _RECENT_SHARE) * self.room:
             self._staying[key] = encoded
-            self._staying_room -= encoded.nbytes
+            self._staying_bytes += encoded.nbytes
             return
         self._recent[key] = encoded
-        self._recent_room -= encoded.nbytes
-        while self._recent_room < 0:
-            self._recent_room += self._recent.popitem(last=False)[1].nbytes
+        self._recent_bytes += encoded.nbytes
+        while self._recent and self._recent_bytes > _RECENT_SHARE * self.room:
+            self._recent_bytes -= self._recent.popitem(last=False)[1].nbytes
