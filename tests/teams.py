@@ -7,12 +7,13 @@ import pytest
 import torch
 from harness import DEVICE, EXACT, flat
 
-from tunery.commands.resume import _changed_recipe, resume_with
+from tunery.commands.resume import resume_with
 from tunery.commands.train import train_with
 from tunery.core.errors import TuneryError
 from tunery.devices.accelerators import find_device_type, open_device
 from tunery.devices.distributed.launch import on_every_process
 from tunery.run.assembly import assemble
+from tunery.run.changing import change
 from tunery.run.job import new_job
 from tunery.settings.loading import make_recipe
 from tunery.storage.folder import Run
@@ -43,7 +44,7 @@ def train(team, **settings):
 
 
 def resume(team, folder, **changes):
-    return resume_with(Run(folder), _changed_recipe(Run(folder), changes), team)
+    return resume_with(Run(folder), change(Run(folder), changes).recipe, team)
 
 
 class Step:

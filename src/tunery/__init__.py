@@ -9,15 +9,16 @@ if TYPE_CHECKING:
     from tunery.commands.evaluate import evaluate
     from tunery.commands.export import export
     from tunery.commands.resume import resume
+    from tunery.commands.sweep import sweep
     from tunery.commands.train import train
     from tunery.storage.folder import Run
 
 __version__ = "0.1.0"
-__all__ = ["Run", "TuneryError", "evaluate", "export", "resume", "train"]
+__all__ = ["Run", "TuneryError", "evaluate", "export", "resume", "sweep", "train"]
 
 # Imported on first use, as torch takes seconds.
 _HOMES = {"Run": "storage.folder"} | {
-    name: f"commands.{name}" for name in ("train", "resume", "evaluate", "export")
+    name: f"commands.{name}" for name in ("train", "resume", "sweep", "evaluate", "export")
 }
 
 

@@ -48,17 +48,18 @@ def add_recipe_flags(parser: argparse.ArgumentParser, arguments: Sequence[str], 
 
 def recipe_values(parsed: argparse.Namespace) -> dict[str, Any]:
     """The keys that were given, dotted."""
-    texts = {key for key, field in fields(Recipe) if _TEXT.match(str(field.annotation))}
     values = {}
     for name, words in vars(parsed).items():
         if name.startswith(_PREFIX):
             key = name.removeprefix(_PREFIX)
-            found = [
-                word if key in texts and word != "null" else _value(key, word)
-                for word in ([words] if isinstance(words, str) else words)
-            ]
+            found = [flag_value(key, word) for word in ([words] if isinstance(words, str) else words)]
             values[key] = found[0] if len(found) == 1 else found or True
     return values
+
+
+def flag_value(key: str, word: str) -> Any:
+    is_text = any(name == key and _TEXT.match(str(field.annotation)) for name, field in fields(Recipe))
+    return word if is_text and word != "null" else _value(key, word)
 
 
 def _value(key: str, word: str) -> Any:

@@ -8,7 +8,7 @@ import tunery
 from tunery.core.errors import DataError, SettingError
 
 
-def _settings(options: argparse.Namespace) -> dict[str, Any]:
+def _settings(options: argparse.Namespace, varied: dict[str, Any] | None = None) -> dict[str, Any]:
     """The recipe file with the flags over it, checked before torch is imported."""
     from tunery.cli.compat.command import is_theirs, with_their_file
     from tunery.cli.flags import recipe_values
@@ -16,7 +16,7 @@ def _settings(options: argparse.Namespace) -> dict[str, Any]:
 
     file, flags = read_yaml(options.recipe) if options.recipe else {}, with_their_file(recipe_values(options))
     settings = _translated(file | flags) if is_theirs(file | flags) else merge(file, flags)
-    make_recipe(settings)
+    make_recipe(merge(settings, varied or {}))
     return settings
 
 
@@ -60,11 +60,27 @@ def inspect(options: argparse.Namespace) -> Any:
 
 
 def resume(options: argparse.Namespace) -> None:
-    """Go on with a run from its last checkpoint."""
+    """Go on with a run from its last checkpoint, or fork it from any."""
     from tunery.cli.flags import recipe_values
 
     run = tunery.Run(options.run)
-    _say(f"The model is in {tunery.resume(run, **recipe_values(options)).model}")
+    _say(
+        f"The model is in {tunery.resume(run, checkpoint=options.checkpoint, **recipe_values(options)).model}"
+    )
+
+
+def sweep(options: argparse.Namespace) -> Any:
+    """Train every combination of some settings, and rank the runs."""
+    from tunery.cli.sweeping import parse_vary, show
+    from tunery.settings.grid import combinations
+
+    vary = parse_vary(options.vary)
+    settings = _settings(options, {key: values[0] for key, values in vary.items()})
+    combinations(settings, vary)
+    ranked = tunery.sweep(vary=vary, stop_early=options.stop_early, **settings)
+    if not options.json:
+        show(ranked)
+    return ranked
 
 
 def evaluate(options: argparse.Namespace) -> Any:

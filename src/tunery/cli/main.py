@@ -12,7 +12,7 @@ from pathlib import Path
 from typing import Any
 
 import tunery
-from tunery.cli.handlers import chat, doctor, evaluate, export, inspect, report, resume, train
+from tunery.cli.handlers import chat, doctor, evaluate, export, inspect, report, resume, sweep, train
 from tunery.core.errors import TuneryError
 
 Parser = argparse.ArgumentParser
@@ -85,6 +85,17 @@ def _parser(arguments: Sequence[str], every_command: bool = False) -> Parser:
 
     flag = add(resume, keys="RUN")
     flag("run", metavar="RUN", help="a run folder")
+    flag(
+        "--checkpoint",
+        metavar="best|last|STEP",
+        help="where a fork, named with --out, starts (default: last)",
+    )
+
+    flag = add(sweep, keys="[RECIPE.yaml] --vary KEY=A,B --out FOLDER")
+    flag("recipe", nargs="?", type=Path, metavar="RECIPE.yaml", help="settings; flags win over them")
+    flag("--vary", action="append", required=True, metavar="KEY=A,B", help="a key and the values to try")
+    flag("--stop-early", action="store_true", help="stop the worse half after a quarter, and after half")
+    flag("--json", action="store_true", help="print JSON and nothing else")
 
     flag = add(evaluate, "eval", keys="RUN|MODEL", epilog=_EVAL_KEYS)
     flag("target", metavar="RUN|MODEL", help="a run folder, a checkpoint, a model's folder or a hub id")

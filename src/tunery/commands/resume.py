@@ -1,15 +1,15 @@
-"""`tunery resume`."""
+"""`tunery resume`: going on with a run, in its own folder or in a fork."""
 
 import os
+from collections.abc import Collection
 from contextlib import ExitStack
 from functools import partial
 from pathlib import Path
 from typing import Any
 
 from tunery.core.console import notice
-from tunery.core.errors import SettingError
-from tunery.devices.accelerators import DEVICE_TYPES, open_device
-from tunery.devices.distributed.rendezvous import given_place
+from tunery.core.errors import SettingError, StorageError
+from tunery.devices.accelerators import open_device
 from tunery.devices.team import Team
 from tunery.evaluation.best import Best
 from tunery.evaluation.evaluator import Evaluator
@@ -17,66 +17,121 @@ from tunery.loop.distributed import ShardedExecutor
 from tunery.loop.update import learning_rate
 from tunery.run import records
 from tunery.run.assembly import assemble
-from tunery.run.base import moved_base
+from tunery.run.changing import change
 from tunery.run.checkpoints import final_steps, keep_for_good, tidy
-from tunery.run.claiming import claimed
+from tunery.run.claiming import claim_new, claimed, has_begun
+from tunery.run.eval_sets import BEST_ROUND, best_round, keep_sets, rescore, with_sets
+from tunery.run.forking import copy_run
 from tunery.run.job import Job, check_rewards, reopen_job, warn_of_changed_data, warn_of_unused_changes
 from tunery.run.launching import launch
 from tunery.run.publishing import rehearse
 from tunery.run.trainer import Trainer
-from tunery.settings.loading import LIVE, as_plain, make_recipe, merge
-from tunery.settings.recipe import Recipe
-from tunery.settings.scopes import Scope, keys
-from tunery.storage.folder import Run, read_json
+from tunery.settings.loading import make_recipe, make_settings
+from tunery.settings.recipe import Destination, Recipe
+from tunery.storage.folder import Run, plain_state
 from tunery.storage.state import read_state
 
 
-def resume(run: str | os.PathLike[str], /, **settings: Any) -> Run:
-    """Go on from a run's last checkpoint, as if it had never stopped. Keywords change its recipe."""
+def resume(run: str | os.PathLike[str], /, *, checkpoint: str | int | None = None, **settings: Any) -> Run:
+    """Go on from a run's last checkpoint, as if it had never stopped. Keywords change its recipe.
+
+    With `out`, a fork goes on from any `checkpoint` (best, last or a step), and `run` stays as it is.
+
+    tunery.resume("runs/chat", checkpoint=200, out="runs/slower", lr=1e-5)
+    """
     run = Run(run)
-    return launch(partial(resume_with, run), _changed_recipe(run, settings))
+    own = {key: settings.pop(key) for key in Destination.model_fields if key in settings}
+    where = make_settings(Destination, {"out": run.path} | own)
+    out = Path(where.out or run.path).expanduser().resolve()
+    if out == run.path.resolve():
+        if checkpoint not in (None, "last") or where.overwrite:
+            raise SettingError(
+                f"{'--overwrite' if where.overwrite else '--checkpoint'} is for a fork, which leaves "
+                f"{run.path} as it is. Name the new run with --out."
+            )
+    elif out.is_relative_to(run.path.resolve()):
+        raise SettingError(f"out: {out} is inside {run.path}, which a fork leaves as it is. Give another.")
+    elif where.resume and has_begun(out):
+        run = Run(out)
+    else:
+        asked = change(run, settings)
+        recipe = asked.recipe.changed(out=where.out, overwrite=where.overwrite)
+        which = "last" if checkpoint is None else checkpoint
+        return launch(partial(fork_with, run, which, given_sets=asked.given_sets), recipe)
+    asked = change(run, settings)
+    return launch(partial(resume_with, run, given_sets=asked.given_sets), asked.recipe)
 
 
-def resume_with(run: Run, recipe: Recipe, team: Team) -> Run:
+def resume_with(
+    run: Run, recipe: Recipe, team: Team, given_sets: Collection[str] = (), pause: int | None = None
+) -> Run:
     """One process's part in `resume`."""
-    device = open_device(recipe.device, recipe.precision, team)
     with ExitStack() as stack:
         team.lead(lambda: stack.enter_context(claimed(run.path)))
+        if not team.lead(lambda: has_begun(run.path)):
+            raise StorageError(f"{run.path} is a fork that was stopped as it began. Give its command again.")
         team.lead(lambda: tidy(run))
         team.lead(lambda: keep_for_good(run, set()))
-        job = reopen_job(run, recipe)
-        check_rewards(job, job.stores["train"])
-        team.lead(lambda: warn_of_changed_data(job))
-        warn_of_unused_changes(job, recipe, make_recipe(run.recipe), job.steps)
-        evaluator = Evaluator(job, job.sets["eval"])
-        done = team.lead(lambda: max(run.checkpoints, default=0))
-        if done > job.steps:
-            raise SettingError(
-                f"steps: {run.path} has done {done} steps already, so it cannot end at {job.steps}."
-            )
-        checkpoint = run.checkpoint(done) if done else None
-        notice(
-            f"Resuming from {checkpoint}." if checkpoint else "The run has no checkpoint, so it starts again."
+        return _go_on(run, recipe, team, given_sets, pause)
+
+
+def fork_with(source: Run, which: str | int, recipe: Recipe, team: Team, given_sets: Collection[str]) -> Run:
+    with claim_new(recipe, team) as folder:
+        return _go_on(team.lead(lambda: copy_run(source, which, folder)), recipe, team, given_sets, None)
+
+
+def _go_on(run: Run, recipe: Recipe, team: Team, given_sets: Collection[str], pause: int | None) -> Run:
+    device, before = open_device(recipe.device, recipe.precision, team), make_recipe(run.recipe)
+    job, added = team.in_turn(partial(with_sets, reopen_job(run, recipe), before.eval, given_sets))
+    check_rewards(job, job.stores["train"])
+    team.lead(lambda: warn_of_changed_data(job))
+    warn_of_unused_changes(job, recipe, before, job.steps)
+    evaluator = Evaluator(job, job.sets["eval"])
+    if added or job.recipe.eval.best not in (None, *evaluator.names):
+        job = job.with_settings(eval=evaluator.settings)
+    done = team.lead(lambda: max(run.checkpoints, default=0))
+    if done > job.steps:
+        raise SettingError(
+            f"steps: {run.path} has done {done} steps already, so it cannot end at {job.steps}."
         )
-        if done == job.steps:
-            notice(f"All {done} steps are done. To train for longer, give --steps.")
-        elif checkpoint and _out_of_patience(job, checkpoint):
-            notice("The run has stopped early. To train on, give a higher --eval.patience, or null.")
-        elif done:
-            team.lead(lambda: _say_what_changes(run, job, done))
-        learner = assemble(job, device, checkpoint)
-        team.lead(lambda: rehearse(job, learner.executor, run.path))
-        trainer = Trainer(run, job, learner, evaluator)
-        if checkpoint:
-            trainer.restore(read_state(checkpoint, mapped=isinstance(learner.executor, ShardedExecutor)))
-        team.lead(lambda: records.note_resume(run, job, learner.executor))
-        trainer.finish()
+    checkpoint = run.checkpoint(done) if done else None
+    notice(f"Resuming from {checkpoint}." if checkpoint else "The run has no checkpoint, so it starts again.")
+
+    number, rescored = team.lead(lambda: best_round(run, before.eval, job.recipe.eval, added)), None
+    if checkpoint and plain_state(checkpoint).get(BEST_ROUND, 0) != number:
+        rescored = team.lead(lambda: rescore(run, job, evaluator, checkpoint, number, team))
+    if done == job.steps:
+        notice(f"All {done} steps are done. To train for longer, give --steps.")
+    elif checkpoint and not rescored and _out_of_patience(job, checkpoint):
+        notice("The run has stopped early. To train on, give a higher --eval.patience, or null.")
+    elif done:
+        team.lead(lambda: _say_what_changes(run, job, done))
+
+    learner = assemble(job, device, checkpoint)
+    team.lead(lambda: rehearse(job, learner.executor, run.path))
+    trainer = Trainer(run, job, learner, evaluator)
+    if checkpoint:
+        state = read_state(checkpoint, mapped=isinstance(learner.executor, ShardedExecutor))
+        state |= rescored.state if rescored else {}
+        trainer.restore(state, new_sets=bool(added) and not (rescored and rescored.events))
+        del state  # or a second copy of the optimizer would stay in memory
+
+    def record() -> None:
+        """Only now does the folder change."""
+        records.amend(run, **{BEST_ROUND: number})
+        keep_sets(run, job, added)
+        if checkpoint and rescored:
+            rescored.keep(run, checkpoint)
+        records.note_resume(run, job, learner.executor)
+
+    team.lead(record)
+    trainer.finish(pause)
     return run
 
 
 def _out_of_patience(job: Job, checkpoint: Path) -> bool:
     best = Best(job.recipe.eval)
-    best.load_state_dict(read_json(checkpoint / "state" / "state.json")["best"])
+    best.load_state_dict(plain_state(checkpoint)["best"])
     return best.out_of_patience
 
 
@@ -96,38 +151,3 @@ def _say_what_changes(run: Run, job: Job, done: int) -> None:
             f"The schedule is now that of a run of {job.steps:,} steps, so the rate goes from {before:.3g} "
             f"to {after:.3g}. --lr and --schedule can change that."
         )
-
-
-def _changed_recipe(run: Run, changes: dict[str, Any]) -> Recipe:
-    saved = run.recipe
-    if "model" in changes:
-        saved["model"] = moved_base(run, changes["model"])
-        changes = changes | {"model": saved["model"]}
-    if live := [name for name in saved["callbacks"] if name.startswith(LIVE)]:
-        saved["callbacks"] = [name for name in saved["callbacks"] if name not in live]
-        if "callbacks" not in changes:
-            notice(f"Going on without {', '.join(live)}: pass callbacks to tunery.resume to keep them.")
-    # The hardware is that of the command that resumes. A ceiling for many may be too low for few.
-    saved |= {"devices": 1, "shard": None}
-    processes = place.size if (place := given_place()) else make_recipe(merge(saved, changes)).devices
-    if processes < read_json(run.path / "run.json")["processes"]:
-        saved["memory"] = None
-    if saved["device"] != "auto" and not DEVICE_TYPES[saved["device"]].present():
-        if "device" not in changes:
-            notice(f"There is no {saved['device']} device here, so the device is chosen afresh.")
-        saved |= {"device": "auto", "precision": "auto", "memory": None, "compile": None}
-    recipe = make_recipe(merge(saved, changes))
-    for key in _differences(as_plain(make_recipe(saved)), as_plain(recipe)):
-        if not any(key == name or key.startswith(f"{name}.") for name in keys(Recipe, Scope.ADJUSTABLE)):
-            raise SettingError(
-                f"{key} cannot change in a resume, as it decided what the run has learned. "
-                f"To go on with another, start a new run with --model {run.path}."
-            )
-    return recipe
-
-
-def _differences(old: object, new: object, key: str = "") -> list[str]:
-    if isinstance(old, dict) and isinstance(new, dict):
-        pairs = [(name, old.get(name), new.get(name)) for name in old | new]
-        return [found for name, a, b in pairs for found in _differences(a, b, f"{key}.{name}".lstrip("."))]
-    return [] if old == new else [key]

@@ -5,12 +5,15 @@ from functools import partial
 from pathlib import Path
 from typing import Any
 
+from tunery.commands.resume import resume_with
+from tunery.core.console import notice
 from tunery.devices.accelerators import open_device
 from tunery.devices.team import Team
 from tunery.evaluation.evaluator import Evaluator
 from tunery.run import records
 from tunery.run.assembly import assemble
-from tunery.run.claiming import claim_new
+from tunery.run.changing import is_finished, restart
+from tunery.run.claiming import claim_new, has_begun
 from tunery.run.job import prepare_job
 from tunery.run.launching import launch, refuse_unless_alike
 from tunery.run.publishing import hand_back, rehearse
@@ -27,10 +30,25 @@ def train(recipe: str | os.PathLike[str] | None = None, /, **settings: Any) -> R
 
     run = tunery.train(model="HuggingFaceTB/SmolLM2-135M-Instruct", data="chats.jsonl", lora={"rank": 16})
     """
-    return launch(train_with, make_recipe(merge(read_yaml(Path(recipe)) if recipe else {}, settings)))
+    return start(make_recipe(merge(read_yaml(Path(recipe)) if recipe else {}, settings)))
 
 
-def train_with(recipe: Recipe, team: Team) -> Run:
+def start(recipe: Recipe, pause: int | None = None, alone: Team | None = None) -> Run:
+    """Begin a run, or with `resume`, go on with the one in `out`."""
+    if not (recipe.resume and has_begun(Path(str(recipe.out)).expanduser())):
+        return launch(partial(train_with, pause=pause), recipe, alone)
+    run = Run(str(recipe.out))
+    asked = restart(run, recipe)
+    if is_finished(run, asked):
+        notice(f"{run.path} is finished. To train for longer, give --steps.")
+    else:
+        launch(partial(resume_with, run, given_sets=asked.given_sets, pause=pause), asked.recipe, alone)
+    if not isinstance(recipe.model, str) and pause is None:
+        hand_back(recipe.model, recipe.model, run.model)
+    return run
+
+
+def train_with(recipe: Recipe, team: Team, pause: int | None = None) -> Run:
     """Every process runs this. What `team.lead` is given, the first one does for all."""
     device = open_device(recipe.device, recipe.precision, team)
     with claim_new(recipe, team) as folder:
@@ -52,7 +70,7 @@ def train_with(recipe: Recipe, team: Team) -> Run:
         # Only now does the folder become a run. Take its steps, and publish the model.
         run = team.lead(lambda: records.create(folder, job, learner.executor))
         job.read_from(run)
-        Trainer(run, job, learner, evaluator).finish()
-    if not isinstance(recipe.model, str) and team.leads:
+        Trainer(run, job, learner, evaluator).finish(pause)
+    if not isinstance(recipe.model, str) and team.leads and pause is None:
         hand_back(recipe.model, learner.executor.network.model if team.size == 1 else recipe.model, run.model)
     return run

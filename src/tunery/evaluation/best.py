@@ -25,7 +25,7 @@ class Best:
     def __init__(self, settings: Eval) -> None:
         self.name, self.patience = settings.best, settings.patience
         goal = settings.goal or ("min" if self.name and self.name.endswith(_FALLING) else "max")
-        self._sign = -1 if goal == "min" else 1
+        self.sign = -1 if goal == "min" else 1
         self.step: int | None = None
         self.value = math.nan
         self.misses = 0
@@ -34,7 +34,7 @@ class Best:
         if self.name is None:
             return
         value = metrics[self.name]
-        if math.isfinite(value) and (self.step is None or self._sign * (value - self.value) > 0):
+        if math.isfinite(value) and (self.step is None or self.sign * (value - self.value) > 0):
             self.step, self.value, self.misses = step, value, 0
         elif self.step is not None and not math.isnan(value):  # no value says nothing of the model
             self.misses += 1

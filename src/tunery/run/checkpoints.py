@@ -6,8 +6,8 @@ from itertools import count
 from tunery.core.console import notice, warn
 from tunery.core.errors import StorageError
 from tunery.run.records import amend
-from tunery.storage.damage import damage
-from tunery.storage.folder import HANDLE, STARTING, Run, best_step, read_json
+from tunery.storage.damage import STATE, damage
+from tunery.storage.folder import CHECKPOINTS, HANDLE, STARTING, Run, best_step, record_of
 from tunery.storage.holding import unheld
 from tunery.storage.staging import remove, sweep
 
@@ -16,11 +16,11 @@ def tidy(run: Run) -> None:
     """Clear what a kill left half-written, and set damaged checkpoints aside, so that the last is whole."""
     (run.path / STARTING).unlink(missing_ok=True)
     sweep(run.path)
-    for name in sweep(run.path / "checkpoints"):
+    for name in sweep(run.path / CHECKPOINTS):
         notice(f"{name} was not complete when the run stopped, and is left out.")
     saved = run.checkpoints
     for folder in saved.values():
-        sweep(folder / "state")
+        sweep(folder / STATE)
     whole = [step for step, folder in saved.items() if not damage(folder, to_resume=True)]
     if not whole and (saved or (run.path / "model").exists()):
         problem = damage(saved[max(saved)], to_resume=True) if saved else "its checkpoints are gone"
@@ -37,8 +37,8 @@ def tidy(run: Run) -> None:
 
 
 def final_steps(run: Run) -> list[int]:
-    """The checkpoints at which the run has ended before, and those that were then its best."""
-    if (recorded := read_json(run.path / "run.json").get("final_steps")) is not None:
+    """The checkpoints at which the run has written its model, and those that were then its best."""
+    if (recorded := record_of(run).get("final_steps")) is not None:
         return recorded
     if not (run.path / "model").exists() or not (saved := run.checkpoints):
         return []

@@ -13,39 +13,43 @@ from filelock import FileLock, Timeout
 from tunery.core.console import warn
 from tunery.core.errors import StorageError
 from tunery.devices.team import Team
+from tunery.run import replacing
 from tunery.settings.recipe import Training
-from tunery.storage.folder import STARTING, Run, is_run
+from tunery.storage.folder import FROM_THE_START, FROM_TRAINING, STARTING, Run, is_run
 from tunery.storage.staging import remove, sweep, write_text
 
 _LOCK = ".lock"
-_BEFORE_TRAINING = ("recipe.yaml", "data.json", "base", "tokenizer", "examples")
-_FROM_TRAINING = ("metrics.jsonl", "checkpoints", "model")
 
 
 @contextmanager
 def claim_new(settings: Training, team: Team) -> Iterator[Path]:
-    """The first process holds a free folder for a new run. Nothing that is there already is ever replaced."""
+    """The first process holds a free folder for a new run. Only `overwrite` replaces what is there."""
     with ExitStack() as stack:
-        folder = team.lead(lambda: stack.enter_context(_starting(_new_folder(settings))))
+        folder = team.lead(lambda: stack.enter_context(_starting(_new_folder(settings), settings)))
         if not folder.is_dir():
             raise StorageError(f"{folder} is missing on this machine. Give an --out that all machines share.")
         yield folder
 
 
 @contextmanager
-def _starting(folder: Path) -> Iterator[Path]:
+def _starting(folder: Path, settings: Training) -> Iterator[Path]:
     place, made = folder.absolute(), not folder.exists()
-    _refuse_if_taken(folder)
-    with claimed(folder), ExitStack() as stack:
-        _refuse_if_taken(folder)  # another process may have been quicker
-        _clear_start(place)
-        lock = stack.enter_context((place / _LOCK).open("rb"))
+    if not (folder / STARTING).exists() and not (settings.overwrite and is_run(folder)):
+        _refuse_if_taken(folder)  # before a lock is left in it
+    with claimed(folder), (place / _LOCK).open("rb") as lock:
+        if not has_begun(place):
+            _clear_start(place)
         try:
+            if settings.overwrite and is_run(place):
+                aside = replacing.place_aside(Run(folder), settings)
+                write_text(place / STARTING, aside.name)
+                replacing.set_aside(aside)
+            _refuse_if_taken(folder)  # another process may have been quicker
             announce(place)
             yield folder
         finally:
             with suppress(OSError):  # by now the place may be empty, or another run's
-                if os.path.samestat(os.fstat(lock.fileno()), (place / _LOCK).stat()) and not is_run(place):
+                if os.path.samestat(os.fstat(lock.fileno()), (place / _LOCK).stat()) and not has_begun(place):
                     _clear_start(place)
                     if made and os.listdir(place) == [_LOCK]:  # noqa: PTH208
                         remove(place)
@@ -57,15 +61,25 @@ def announce(folder: Path, *names: str) -> None:
 
 
 def _announced(folder: Path) -> list[str]:
-    listed = (folder / STARTING).read_text("utf-8").split() if (folder / STARTING).exists() else []
-    return [name for name in _BEFORE_TRAINING if name in listed]
+    return (folder / STARTING).read_text("utf-8").split() if (folder / STARTING).exists() else []
+
+
+def has_begun(folder: Path) -> bool:
+    """A fork has a run.json before its own settings are checked and recorded."""
+    return is_run(folder) and "run.json" not in _announced(folder)
 
 
 def _clear_start(folder: Path) -> None:
     sweep(folder)
-    for name in (*_announced(folder), STARTING):
-        if (folder / name).exists():
+    announced = _announced(folder)
+    for name in ("run.json", *FROM_THE_START, *FROM_TRAINING):
+        if name in announced and (folder / name).exists():
             remove(folder / name)
+    for aside in replacing.asides(folder):
+        if aside.name in announced:
+            write_text(folder / STARTING, aside.name)  # what comes back under those names is the old run's
+            replacing.put_back(aside)
+    (folder / STARTING).unlink(missing_ok=True)
 
 
 def _new_folder(recipe: Training) -> Path:
@@ -80,10 +94,9 @@ def _refuse_if_taken(folder: Path) -> None:
     if is_run(folder):
         raise StorageError(
             f"{folder} holds another run. Go on with `tunery resume {shlex.quote(str(folder))}`, "
-            "or give another --out."
+            "or give another --out. --overwrite replaces it."
         )
-    names = [name for name in (*_FROM_TRAINING, *_BEFORE_TRAINING) if name not in _announced(folder)]
-    if taken := [name for name in names if (folder / name).exists()]:
+    if taken := [name for name in (*FROM_TRAINING, *FROM_THE_START) if (folder / name).exists()]:
         raise StorageError(f"{folder} already has {taken[0]}, which a run would replace. Give another --out.")
 
 

@@ -5,6 +5,7 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 from transformers import PreTrainedModel
@@ -22,6 +23,7 @@ from tunery.run.lineage import warn_of_other_framing
 from tunery.run.resolving import resolve, resolve_again
 from tunery.run.splitting import HeldOut, new_split, saved_split, warn_of_overlap
 from tunery.run.unused import warn_of_unused
+from tunery.settings.data import Source
 from tunery.settings.recipe import Recipe
 from tunery.storage.folder import Run, read_json
 
@@ -71,6 +73,11 @@ def store_path(folder: Path, kind: str, number: int) -> Path:
     return folder / "examples" / f"{kind}-{number}.arrow"
 
 
+def store_numbers(record: Mapping[str, Any], kind: str) -> dict[str, int]:
+    """The sets of a run.json have their files in order, unless a resume has changed them."""
+    return record.get(f"{kind}_files", {name: number for number, name in enumerate(record["data"][kind])})
+
+
 def prepare_job(resolved: Resolved) -> Job:
     train = {name: _store(resolved, rows) for name, rows in named(resolved.rows).items()}
     resolved = resolved.method.adapt(resolved, train)
@@ -93,8 +100,8 @@ def reopen_job(run: Run, recipe: Recipe) -> Job:
     record = read_json(run.path / "run.json")
     resolved = replace(resolve_again(run, recipe), lineage=record.get("lineage"))
     stores = {
-        kind: {name: Store(store_path(run.path, kind, number)) for number, name in enumerate(digests)}
-        for kind, digests in record["data"].items()
+        kind: {name: Store(store_path(run.path, kind, n)) for name, n in store_numbers(record, kind).items()}
+        for kind in record["data"]
     }
     resolved = resolved.method.adapt(resolved, stores["train"])
     return job_of(resolved, stores, saved_split(run, resolved, stores["train"]))
@@ -139,16 +146,22 @@ def check_rewards(job: Resolved, train: Stores) -> None:
         job.rewards.check(example.read(Prompted) for store in train.values() for example in store)
 
 
+def is_at_hand(source: Source) -> bool:
+    """Whether it is a live object, or a file or folder that is there."""
+    return not isinstance(source.path, str) or Path(source.path).exists()
+
+
 def warn_of_changed_data(job: Job) -> None:
     for source, store in zip(job.recipe.sources, job.stores["train"].values(), strict=True):
         try:
-            changed = Path(source.path).exists() and open_source(source).digest() != store.account.digest
+            changed = is_at_hand(source) and open_source(source).digest() != store.account.digest
         except (TuneryError, OSError):
             changed = True
         if changed:
             warn(
-                f"{source.path} has changed since the run began. The run goes on with its own copy of the "
-                "old data; to train on the new, start a new run with this one as --model."
+                f"{source.path if isinstance(source.path, str) else store.name} has changed since the run "
+                "began. The run goes on with its own copy of the old data; to train on the new, start a new "
+                "run with this one as --model."
             )
 
 

@@ -18,16 +18,23 @@ from tunery.storage.folder import Run
 from tunery.tracking import check_trackers
 
 
-def launch(work: Callable[[Recipe, Team], Run], recipe: Recipe) -> Run:
-    # Refuse what would otherwise fail after the processes have started, or the weights have loaded.
+def launch(work: Callable[[Recipe, Team], Run], recipe: Recipe, alone: Team | None = None) -> Run:
+    """`alone` is a team of one on a device that the caller has chosen."""
+    check_launch(recipe)
+    if alone:
+        return work(recipe, alone)
+    return on_every_process(
+        partial(work, recipe), recipe.device, recipe.devices, lambda: partial(work, _for_others(recipe))
+    )
+
+
+def check_launch(recipe: Recipe) -> None:
+    """Refuse what would otherwise fail after the processes have started, or the weights have loaded."""
     check_trackers(recipe)
     check_metrics(recipe.eval.metrics)
     if recipe.quantize or recipe.optimizer == "adamw8bit":
         require("bitsandbytes", "bitsandbytes")
     load_callbacks(recipe.callbacks)
-    return on_every_process(
-        partial(work, recipe), recipe.device, recipe.devices, lambda: partial(work, _for_others(recipe))
-    )
 
 
 def _for_others(recipe: Recipe) -> Recipe:

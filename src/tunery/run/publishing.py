@@ -122,7 +122,8 @@ def publish(run: Run, step: int, job: Job, trained: Trained | None) -> None:
     """`model/` appears only once it has been loaded again, and does what the trained model did."""
     recipe, probe = job.recipe, probe_of(job)
     live = None if isinstance(recipe.model, str) else type(recipe.model)
-    base = find_base(run, recipe) if live else job.base  # it has moved if the run's folder has
+    copied = live and not (job.base and job.base.revision)
+    base = find_base(run, recipe) if copied else job.base  # it has moved if the run's folder has
     ref = locate(str(run.checkpoint(step)), None, recipe.trust_remote_code, base)
     precision = _precision((recipe.model if live else job.outline).num_parameters())
     with staged(run.path / "model") as stage:

@@ -2,6 +2,7 @@
 
 import json
 import platform
+from collections.abc import Iterable
 from dataclasses import replace
 from functools import cache
 from importlib import metadata
@@ -20,18 +21,20 @@ from tunery.run.base import UNKNOWN
 from tunery.run.claiming import announce
 from tunery.run.continuing import keep_adapter
 from tunery.run.job import Job, store_path
+from tunery.run.live import hub_original
 from tunery.run.splitting import LISTED, write_split
 from tunery.run.stages import describe_backend
 from tunery.settings.loading import as_plain
-from tunery.storage.folder import FORMAT, STARTING, Run, as_json, read_json
+from tunery.settings.recipe import Recipe
+from tunery.storage.folder import ASKED, FORMAT, STARTING, Run, as_json, record_of
 from tunery.storage.models import save_model
 from tunery.storage.staging import link_or_copy, staged, write_text
 from tunery.tracking.base import Observer
 
 
 def with_pinned_base(job: Job, folder: Path, team: Team) -> Job:
-    """A live model is saved first, as references, other processes and a resume load it from the folder."""
-    base = job.base
+    """References, other processes and a resume load a live model from the hub, or else from the folder."""
+    base = job.base or team.lead(lambda: hub_original(job))
     if base is None:
         team.lead(lambda: announce(folder, "base"))
         team.lead(lambda: save_model(job.recipe.model, job.tokenizer, folder / "base"))
@@ -45,14 +48,20 @@ def with_pinned_base(job: Job, folder: Path, team: Team) -> Job:
 
 
 def _write_recipe(folder: Path, job: Job) -> None:
-    write_text(
-        folder / "recipe.yaml", yaml.safe_dump(as_plain(job.recipe), sort_keys=False, allow_unicode=True)
-    )
+    recipe = job.recipe
+    if job.base and job.base.revision and not isinstance(recipe.model, str):
+        recipe = recipe.changed(model=job.base.name, revision=job.base.revision)
+    _write_settings(folder / "recipe.yaml", recipe)
+
+
+def _write_settings(file: Path, recipe: Recipe) -> None:
+    plain = as_plain(recipe.changed(resume=False, overwrite=False))  # they held for one command
+    write_text(file, yaml.safe_dump(plain, sort_keys=False, allow_unicode=True))
 
 
 def create(folder: Path, job: Job, executor: Executor) -> Run:
     """Write what a run starts with. run.json comes last, as it is what makes the folder a run."""
-    announce(folder, "examples", "data.json", "tokenizer", "recipe.yaml")
+    announce(folder, "examples", "data.json", "tokenizer", "recipe.yaml", ASKED)
     accounts: dict[str, dict[str, Any]] = {}
     for kind, stores in job.stores.items():
         accounts[kind] = {name: vars(store.account) for name, store in stores.items()}
@@ -66,6 +75,7 @@ def create(folder: Path, job: Job, executor: Executor) -> Run:
     with staged(folder / "tokenizer") as stage:
         job.tokenizer.save_pretrained(stage)
     _write_recipe(folder, job)
+    _write_settings(folder / ASKED, job.asked or job.recipe)
     write_split(folder, job.held_out)
     record = {
         "format": FORMAT,
@@ -86,11 +96,12 @@ def create(folder: Path, job: Job, executor: Executor) -> Run:
 
 def note_resume(run: Run, job: Job, executor: Executor) -> None:
     _write_recipe(run.path, job)
-    before = read_json(run.path / "run.json").get("reward_digests", {})
+    before = record_of(run).get("reward_digests", {})
     now = job.rewards.digests() if job.rewards else {}
     for name in (name for name in now if before.get(name, now[name]) != now[name]):
         warn(f"The reward model {name} has changed, so the steps to come learn from another reward.")
-    amend(run, **_hardware(executor), reward_digests=now, base_digest=_known_digest(job))
+    amend(run, **_hardware(executor), reward_digests=now, base_digest=_known_digest(job), ended=False)
+    (run.path / STARTING).unlink(missing_ok=True)
 
 
 def _known_digest(job: Job) -> str | None:
@@ -98,7 +109,7 @@ def _known_digest(job: Job) -> str | None:
 
 
 def amend(run: Run, **changes: object) -> None:
-    write_text(run.path / "run.json", json.dumps(read_json(run.path / "run.json") | changes, indent=1))
+    write_text(run.path / "run.json", json.dumps(record_of(run) | changes, indent=1))
 
 
 @cache
@@ -116,14 +127,15 @@ def _hardware(executor: Executor) -> dict[str, Any]:
     }
 
 
+def write_events(run: Run, events: Iterable[Event]) -> None:
+    write_text(run.path / "metrics.jsonl", "".join(as_json(event) + "\n" for event in events))
+
+
 class MetricsFile(Observer):
     def __init__(self, run: Run, done: int) -> None:
         """Events after step `done` are dropped, as those steps run again."""
         self.run = run
-        write_text(
-            self.path,
-            "".join(as_json(event) + "\n" for event in run.metrics if done and event["step"] <= done),
-        )
+        write_events(run, (event for event in run.metrics if done and event["step"] <= done))
 
     @property
     def path(self) -> Path:

@@ -78,7 +78,7 @@ def resolve(recipe: Recipe, evaluation: bool = False) -> Resolved:
     lineage = trace(recipe.model)
     recipe = inherit(recipe, lineage, [*rows, *eval_rows.values()])
     tokenizer = prepare_tokenizer(find_tokenizer(recipe, base), recipe)
-    resolved = _completed(_anchored(recipe), base, config, tokenizer)
+    resolved = _completed(anchored(recipe), base, config, tokenizer)
     resolved = within_positions(resolved, bool(recipe.max_length))
     return with_adapter(replace(resolved, rows=rows, eval_rows=eval_rows, asked=asked, lineage=lineage))
 
@@ -143,17 +143,17 @@ def find_tokenizer(recipe: ModelSource, base: ModelRef | None) -> Tokenizer:
     return tokenizer
 
 
-def _anchored(value: Any, key: str = "") -> Any:
+def anchored(value: Any, key: str = "") -> Any:
     """Settings whose paths do not depend on the working directory."""
     if hasattr(value, "model_copy"):
         skipped = {"path"} if isinstance(value, Source) and not isinstance(value.path, str) else set()
         return value.model_copy(
-            update={name: _anchored(item, name) for name, item in value if name not in skipped}
+            update={name: anchored(item, name) for name, item in value if name not in skipped}
         )
     if isinstance(value, list):
-        return [_anchored(item, key) for item in value]
+        return [anchored(item, key) for item in value]
     if isinstance(value, dict) and key == "data":
-        return {name: _anchored(item) for name, item in value.items()}
+        return {name: anchored(item) for name, item in value.items()}
     if isinstance(value, str) and not value.startswith(LIVE):
         file, name = value.rsplit(":", 1) if is_reference(value) else (value, None)
         if (name or key in ("path", "template", "tokenizer")) and Path(file).expanduser().exists():

@@ -32,7 +32,7 @@ def new_split(job: Resolved, train: Stores) -> HeldOut:
     if not share or job.method.running_text:
         return _by_seed(job, train)
     end = _question_end(job)
-    found = hold_out([prompt_keys(store, end) for store in train.values()], share, job.recipe.seed)
+    found = hold_out([prompt_keys(store, end) for store in train.values()], share, _seed(job))
     for (name, store), indices in zip(train.items(), found, strict=True):
         if not len(indices):
             raise DataError(
@@ -47,8 +47,12 @@ def new_split(job: Resolved, train: Stores) -> HeldOut:
     return dict(zip(train, found, strict=True))
 
 
+def _seed(job: Resolved) -> int:
+    return job.recipe.seed if job.recipe.eval.holdout_seed is None else job.recipe.eval.holdout_seed
+
+
 def _by_seed(job: Resolved, train: Stores) -> HeldOut:
-    share, seed, contiguous = job.recipe.eval.holdout, job.recipe.seed, job.method.running_text
+    share, seed, contiguous = job.recipe.eval.holdout, _seed(job), job.method.running_text
     return {name: split(store, share, seed, contiguous)[1].indices for name, store in train.items() if share}
 
 

@@ -23,12 +23,14 @@ from tunery.run.callbacks import ask, load_callbacks
 from tunery.run.checkpoints import keep_for_good, rotate
 from tunery.run.claiming import Anchor
 from tunery.run.display import Display
+from tunery.run.eval_sets import BEST_ROUND
 from tunery.run.job import Job
 from tunery.run.publishing import Trained, as_trained, publish
-from tunery.run.records import MetricsFile
+from tunery.run.records import MetricsFile, amend
+from tunery.run.replacing import delete_replaced
 from tunery.run.signals import Signals, leave
 from tunery.settings.loading import as_plain
-from tunery.storage.folder import HANDLE, Run
+from tunery.storage.folder import HANDLE, Run, checkpoint_path, record_of
 from tunery.storage.holding import held
 from tunery.storage.models import save_model
 from tunery.storage.state import amend_state
@@ -50,7 +52,9 @@ class Trainer:
         self.best = Best(job.recipe.eval)
         self.stateful: dict[str, Stateful] = {"update": self.update, "best": self.best, **state}
         self.step = self.saved_step = 0
-        self.evaluated_step = -1
+        self.evaluated_step = self.scored_step = -1
+        """The last step that counted for the best, and the last that has scores on the present sets."""
+        self.best_round, self.new_sets = 0, False
         self.saved_at = time.monotonic()
         self.updating = False
         self.signals = Signals(lambda: self._stop(leave(self.signals.received)))
@@ -58,7 +62,7 @@ class Trainer:
         self.observers: list[Observer] = []
         self.display: Display | None = None
 
-    def restore(self, state: dict[str, Any]) -> None:
+    def restore(self, state: dict[str, Any], new_sets: bool = False) -> None:
         self.step = self.saved_step = state["step"]
         self.evaluated_step = state["evaluated_step"]
         for name, part in self.stateful.items():
@@ -66,20 +70,24 @@ class Trainer:
         if self.best.step and self.best.step not in self.team.lead(lambda: self.run.checkpoints):
             warn(f"The best checkpoint, of step {self.best.step}, is gone. The best is chosen from here on.")
             self.best.step, self.best.misses, self.evaluated_step = None, 0, -1
+        self.new_sets, self.scored_step = new_sets, -1 if new_sets else self.evaluated_step
         # Free memory drifts. Cutting the steps as before keeps the rounding, and dropout, as before.
         plan, before = self.executor.plan, state["micro_batch_tokens"]
         if not self.recipe.micro_batch_tokens and 0.8 < before / plan.micro_batch_tokens < 1.2:
             self.executor.plan = replace(plan, micro_batch_tokens=before)
 
-    def finish(self) -> None:
-        """Train to the end, or until something stops the run. Every finished step is saved either way."""
+    def finish(self, pause: int | None = None) -> None:
+        """Train to the end, or until something stops the run. Every finished step is saved either way.
+
+        After step `pause`, the run is evaluated and left without a model, to be resumed.
+        """
         with self.signals, ExitStack() as stack:
             stack.push(self._close)
             self.team.lead(self._open)
             with suppress(OSError):  # the base may be a checkpoint of a run that is still training
                 stack.enter_context(held(Path(self.job.base.name if self.job.base else "", HANDLE)))
             try:
-                self._train()
+                ended = self._train(pause)
             except Interrupted as signalled:
                 self._stop(error := leave(*signalled.args), everyone_knows=signalled is self.team.agreed)
                 raise error from None
@@ -87,12 +95,15 @@ class Trainer:
                 self._stop(error)
                 raise
             self._save()
+            if not ended:
+                return
             trained = as_trained(self.job, self.executor) if self.best.step in (None, self.step) else None
             self._let_go()
             self.team.lead(lambda: self._publish(trained))
 
     def _open(self) -> None:
         self.anchor = Anchor(self.run)
+        self.best_round = record_of(self.run).get(BEST_ROUND, 0)
         self.display = Display(self.step, self.job.steps)
         self.observers = [self.display]
         self.observers.append(MetricsFile(self.run, self.step))
@@ -121,8 +132,10 @@ class Trainer:
         self.updating = True
         return self.update(step, examples)
 
-    def _train(self) -> None:
+    def _train(self, pause: int | None) -> bool:
         self._evaluate_if(self.step == 0 or self._is_due(self.recipe.eval.every))
+        if self.new_sets:
+            self._score()
         feed = self.feed
         if not self.recipe.rewards:
             feed = Prefetching(feed, self.executor, self.job.steps)
@@ -134,12 +147,16 @@ class Trainer:
             total=self.job.steps,
             rank=self.team.rank,
         )
-        while not self.best.out_of_patience and (step := next(steps, None)):
-            if "stop" in self._after(step):
+        while not self.best.out_of_patience and self.step < self.job.steps:
+            if self.step == pause:
+                self._score()
+                return False
+            if "stop" in self._after(next(steps)):
                 notice(f"A callback stopped the run after step {self.step}.")
-                return
+                return True
         if self.best.out_of_patience:
             notice(f"Stopping early: {self.best.name} has not improved since step {self.best.step}.")
+        return True
 
     def _after(self, step: Step) -> set[str]:
         self.step, self.updating = step.number, False
@@ -168,10 +185,12 @@ class Trainer:
             self.team.agreed = Interrupted(number)
             raise self.team.agreed
 
-    def _evaluate_if(self, wanted: bool) -> None:
-        if not wanted or not self.evaluator.sets or self.evaluated_step == self.step:
-            return
+    def _score(self) -> None:
+        """An evaluation that the recipe did not ask for counts neither for the best nor against patience."""
+        if self.evaluator.sets and self.scored_step != self.step:
+            self._evaluate()
 
+    def _evaluate(self) -> dict[str, float]:
         def progress(done: int, total: int) -> None:
             self._obey_signals()
             if self.display:
@@ -180,9 +199,16 @@ class Trainer:
         events = self.evaluator.run(self.learner, progress)
         for event in events:
             self._record(event)
+        self.scored_step = self.step
+        return events[0]["metrics"]
+
+    def _evaluate_if(self, wanted: bool) -> None:
+        if not wanted or not self.evaluator.sets or self.evaluated_step == self.step:
+            return
+        metrics = self._evaluate()
         self.evaluated_step = self.step
         if self.step:
-            self.best.update(self.step, events[0]["metrics"])
+            self.best.update(self.step, metrics)
             if self.step == self.saved_step:  # as when a signal forced the checkpoint before this evaluation
                 self.team.lead(self._amend)
             elif self.step == self.best.step:
@@ -217,6 +243,7 @@ class Trainer:
         state = {
             "step": self.step,
             "evaluated_step": self.evaluated_step,
+            BEST_ROUND: self.best_round,
             "micro_batch_tokens": self.executor.plan.micro_batch_tokens,
             **{name: part.state_dict() for name, part in self.stateful.items()},
         }
@@ -226,10 +253,10 @@ class Trainer:
 
     def _amend(self) -> None:
         changes = {"evaluated_step": self.step, "best": self.best.state_dict()}
-        amend_state(self._folder() / "checkpoints" / f"step-{self.step}", changes)
+        amend_state(checkpoint_path(self._folder(), self.step), changes)
 
     def _write(self, state: dict[str, Any]) -> None:
-        folder = self._folder() / "checkpoints" / f"step-{self.step}"
+        folder = checkpoint_path(self._folder(), self.step)
         digest = self.job.base.frozen.digest if self.job.base else None
         save_model(self.executor.network.model, self.job.tokenizer, folder, state, digest)
         for observer in self.observers:
@@ -252,9 +279,10 @@ class Trainer:
     def _publish(self, trained: Trained | None) -> None:
         self._folder()
         step = self.best.step or self.step
-        if self.step == self.job.steps or self.best.out_of_patience:
-            keep_for_good(self.run, {step, self.step})
+        keep_for_good(self.run, {step, self.step})
         publish(self.run, step, self.job, trained)
+        amend(self.run, ended=self.step == self.job.steps or self.best.out_of_patience)
+        delete_replaced(self.run)
         for observer in self.observers:
             observer.saved(Saved(self.run.model, step, self._epoch(step), final=True))
 

@@ -13,10 +13,12 @@ Every = PositiveInt | Literal["epoch"]
 
 
 class Eval(Section):
-    data: Always[OfLearning[dict[str, Source]]] = {}
+    data: Always[Adjustable[dict[str, Source]]] = {}
     """A set to evaluate on, or several, as a list or by name."""
     holdout: InTraining[OfLearning[Fraction | None]] = None
     """The share of the training data to evaluate on instead. Default: up to 0.05 for text and mlm, else 0."""
+    holdout_seed: InTraining[OfLearning[NonNegativeInt | None]] = None
+    """Decides which rows are held out, so that runs with different seeds can share them. Default: seed."""
     every: Annotated[Adjustable[Every | None], Needs.TRAINING | Needs.EVALUATION] = None
     """Steps between evaluations, or 'epoch'. The untrained and the final model are always evaluated."""
     metrics: InEval[Adjustable[Many[Function]]] = []
@@ -27,9 +29,9 @@ class Eval(Section):
         Adjustable[NonNegativeInt | None], Needs.TRAINING | Needs.METHOD | Needs.EVALUATION | Needs.PROMPTS
     ] = None
     """How many generated answers of each set are logged. Default: 4, cut short unless a metric generates."""
-    best: InTraining[OfLearning[str | None]] = None
+    best: InTraining[Adjustable[str | None]] = None
     """The metric, as SET/NAME, whose best checkpoint is kept and becomes model/."""
-    goal: Annotated[OfLearning[Literal["min", "max"] | None], Needs.TRAINING | Needs.BEST] = None
+    goal: Annotated[Adjustable[Literal["min", "max"] | None], Needs.TRAINING | Needs.BEST] = None
     """Whether `best` should fall or rise. Default: losses fall and the others rise."""
     patience: Annotated[Adjustable[PositiveInt | None], Needs.TRAINING | Needs.INTERVAL] = None
     """Stop after this many evaluations without a new best."""

@@ -39,11 +39,26 @@ class Save(Section):
     """How many of the latest checkpoints stay. The best one stays too."""
 
 
-class Training(Data, ModelSource):
-    method: Always[OfModel[MethodName | None]] = None
-    """What kind of training. Default: chosen from the data."""
+class Destination(Section):
     out: InTraining[OfLearning[Text | None]] = None
     """The run folder. Default: a new folder in runs/."""
+    resume: InTraining[Adjustable[bool]] = False
+    """If `out` holds a run already, go on with it. The same command then suits every restart."""
+    overwrite: InTraining[Adjustable[bool]] = False
+    """If `out` holds a run already, replace it. It is deleted once the new run has its model."""
+
+    @model_validator(mode="after")
+    def _one_way(self) -> Self:
+        if self.resume and self.overwrite:
+            raise ValueError("resume goes on with a run and overwrite replaces it: give one, not both")
+        if self.resume and self.out is None:
+            raise ValueError("resume needs out, the folder to start or go on with")
+        return self
+
+
+class Training(Destination, Data, ModelSource):
+    method: Always[OfModel[MethodName | None]] = None
+    """What kind of training. Default: chosen from the data."""
 
     lora: Always[OfModel[Lora | None]] = None
     """Train a LoRA adapter. Default: all weights train."""

@@ -8,6 +8,7 @@ from pathlib import Path
 from safetensors import SafetensorError, safe_open
 
 STATE = "state"
+STATE_JSON, STATE_TENSORS = f"{STATE}/state.json", f"{STATE}/tensors.safetensors"
 FILES = "files"
 """The key under which a checkpoint's state lists its other files, with their sizes."""
 
@@ -21,7 +22,7 @@ def damage(checkpoint: Path, to_resume: bool = False) -> str | None:
     """The first file that is missing or cut. Only a resume needs the training state."""
     expected = _expected(checkpoint)
     if to_resume:
-        expected = {f"{STATE}/state.json": None, f"{STATE}/tensors.safetensors": None, **expected}
+        expected = {STATE_JSON: None, STATE_TENSORS: None, **expected}
     for name, size in expected.items():
         if not (checkpoint / name).is_file():
             return f"{checkpoint / name} is missing"
@@ -32,7 +33,7 @@ def damage(checkpoint: Path, to_resume: bool = False) -> str | None:
 
 def _expected(checkpoint: Path) -> Mapping[str, int | None]:
     with suppress(OSError, ValueError, KeyError):
-        return json.loads((checkpoint / STATE / "state.json").read_bytes())[FILES]
+        return json.loads((checkpoint / STATE_JSON).read_bytes())[FILES]
     # Without a list, it should have the run's tokenizer, a config, weights, and what the others have.
     adapter = any(checkpoint.glob("adapter_*"))
     names = ["adapter_config.json" if adapter else "config.json"]

@@ -12,13 +12,18 @@ from tunery.core.console import warn
 from tunery.core.errors import SettingError, StorageError
 from tunery.core.types import Event
 from tunery.settings.loading import read_yaml
-from tunery.storage.damage import STATE, damage
+from tunery.storage.damage import STATE_JSON, damage
 from tunery.storage.holding import held
 
 FORMAT = 1
 _ALWAYS_RECORDED = ("model", "data", "method", "lora", "eval", "callbacks", "trackers", "device", "precision")
 STARTING = ".starting"
 """Marks a folder whose files are those of a run that has not begun, so that another start may clear them."""
+CHECKPOINTS = "checkpoints"
+ASKED = "asked.yaml"
+"""The recipe as it was given, to which that of a restart is compared."""
+FROM_THE_START = ("recipe.yaml", ASKED, "data.json", "base", "tokenizer", "examples")
+FROM_TRAINING = ("metrics.jsonl", CHECKPOINTS, "model")
 HANDLE = "tokenizer_config.json"
 """The file by which a reader holds a checkpoint."""
 
@@ -129,11 +134,24 @@ def holding_checkpoints(run: Run | None) -> Iterator[None]:
         yield
 
 
+def checkpoint_path(run: Path, step: int) -> Path:
+    return run / CHECKPOINTS / f"step-{step}"
+
+
+def plain_state(checkpoint: Path) -> dict[str, Any]:
+    """Its training state, with the tensors left unread."""
+    return read_json(checkpoint / STATE_JSON)
+
+
 def best_step(checkpoint: Path) -> int | None:
     """As of this checkpoint, if it still has its training state."""
     with suppress(OSError, ValueError):
-        return read_json(checkpoint / STATE / "state.json")["best"]["step"]
+        return plain_state(checkpoint)["best"]["step"]
     return None
+
+
+def record_of(run: Run) -> dict[str, Any]:
+    return read_json(run.path / "run.json")
 
 
 def is_run(path: str | os.PathLike[str]) -> bool:

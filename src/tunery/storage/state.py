@@ -10,7 +10,7 @@ from safetensors import SafetensorError, safe_open
 from safetensors.torch import save_file
 
 from tunery.core.errors import StorageError
-from tunery.storage.damage import FILES, STATE, sizes
+from tunery.storage.damage import FILES, STATE, STATE_JSON, STATE_TENSORS, sizes
 from tunery.storage.staging import write_text
 
 _TENSOR = "$tensor"
@@ -42,15 +42,14 @@ def write_state(state: Mapping[str, Any], folder: Path) -> None:
 
 def amend_state(checkpoint: Path, changes: Mapping[str, Any]) -> None:
     """Change plain values, in one move and without writing the weights again."""
-    file = checkpoint / STATE / "state.json"
+    file = checkpoint / STATE_JSON
     write_text(file, json.dumps({**json.loads(file.read_bytes()), **changes}))
 
 
 def read_state(checkpoint: Path, mapped: bool = False) -> dict[str, Any]:
     """With `mapped`, tensors take no memory, and the caller copies what it keeps of them."""
-    folder = checkpoint / STATE
     try:
-        with safe_open(folder / "tensors.safetensors", "pt") as file:
+        with safe_open(checkpoint / STATE_TENSORS, "pt") as file:
 
             def restore(entry: dict[str, Any]) -> Any:
                 if _TENSOR not in entry:
@@ -58,6 +57,6 @@ def read_state(checkpoint: Path, mapped: bool = False) -> dict[str, Any]:
                 tensor = file.get_tensor(entry[_TENSOR])
                 return tensor if mapped else tensor.clone()  # rotation will delete the file that it maps
 
-            return json.loads((folder / "state.json").read_text(encoding="utf-8"), object_hook=restore)
+            return json.loads((checkpoint / STATE_JSON).read_text(encoding="utf-8"), object_hook=restore)
     except (OSError, ValueError, SafetensorError) as error:
-        raise StorageError(f"The training state in {folder} cannot be read: {error}") from error
+        raise StorageError(f"The training state in {checkpoint / STATE} cannot be read: {error}") from error

@@ -158,3 +158,17 @@ def test_what_the_cache_lacks_is_blamed_on_the_outage(hub, monkeypatch):
     hub.trouble = 429
     with pytest.raises(ModelError, match="the cache lacks some of its files"):
         load_model(locate("org/base"), AutoModelForCausalLM)
+
+
+@pytest.mark.parametrize("edit", [None, "weights", "config"])
+def test_a_live_model_keeps_its_hub_id_while_it_is_the_hubs(hub, job, edit):
+    live = AutoModelForCausalLM.from_pretrained("org/base")
+    live.model.norm.weight.data[0] += edit == "weights"
+    live.config.rms_norm_eps *= 1 + (edit == "config")
+    run = tunery.train(**job | {"model": live}, lora={"rank": 2}, steps=1)
+    config = json.loads((run.checkpoint() / "adapter_config.json").read_text())
+    base = (str(run.path / "base"), None) if edit else ("org/base", COMMIT)
+    assert (config["base_model_name_or_path"], config["revision"]) == base
+    if not edit:
+        assert (run.recipe["model"], run.recipe["revision"]) == base and not (run.path / "base").exists()
+        assert list(tunery.resume(run, steps=2).checkpoints) == [1, 2]

@@ -57,6 +57,11 @@ def on_every_process(
     return _as_launcher(work, carried(others() if others else work, "This job"), device_type, devices)
 
 
+def own_environment() -> dict[str, str]:
+    """For a process that imports what the caller would, wherever it runs and whatever is on its path."""
+    return os.environ | {"PYTHONPATH": os.pathsep.join(map(os.path.abspath, sys.path))}
+
+
 def carried(value: object, name: str) -> bytes:
     pickler = _Pickler(file := io.BytesIO())
     try:
@@ -129,8 +134,6 @@ class _Workers:
         self.ended: dict[int, int] = {}
 
     def start(self, device_type: type[Device], size: int) -> None:
-        # They import what the caller would, wherever it runs and whatever it has added to its path.
-        environment = os.environ | {"PYTHONPATH": os.pathsep.join(map(os.path.abspath, sys.path))}
         for rank in range(1, size):
             self.processes[rank] = subprocess.Popen(
                 [
@@ -143,7 +146,7 @@ class _Workers:
                     str(size),
                 ],
                 stdin=subprocess.PIPE,
-                env=environment,
+                env=own_environment(),
                 start_new_session=True,  # Ctrl-C is for the first process, which tells the others
             )
         while len(list(self.folder.glob("ready-*"))) < size - 1:

@@ -1,0 +1,1 @@
+"""A sweep: its runs checked before the first starts, and ranked."""

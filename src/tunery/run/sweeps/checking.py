@@ -1,0 +1,145 @@
+"""All that can be refused without weights, for every run of a sweep. It also fills the data's cache."""
+
+import hashlib
+from collections.abc import Iterator, Sequence
+from contextlib import nullcontext
+from dataclasses import dataclass, replace
+
+from tunery.core.console import notice, silenced, warn
+from tunery.core.errors import DataError, SettingError, TuneryError
+from tunery.data.store.feed import Subset
+from tunery.data.store.store import Store
+from tunery.devices.distributed.launch import carried
+from tunery.evaluation.best import Best
+from tunery.evaluation.evaluator import Evaluator
+from tunery.models.weights.freezing import freeze
+from tunery.run import replacing
+from tunery.run.changing import restart
+from tunery.run.claiming import has_begun
+from tunery.run.job import Job, prepare_job
+from tunery.run.launching import check_launch
+from tunery.run.quantized import with_stored_quantization
+from tunery.run.resolving import resolve
+from tunery.settings.grid import Combination, describe
+from tunery.settings.optimizing import Optimizing
+from tunery.settings.recipe import Recipe
+from tunery.settings.scopes import Needs, keys
+from tunery.storage.folder import Run, record_of
+
+_HOLDOUT = 0.05
+
+
+@dataclass(frozen=True)
+class Entrant(Combination):
+    steps: int
+    metric: str
+    """As SET/NAME."""
+    sign: int
+    """1 if the metric should rise, and -1 if it should fall."""
+    rows: str
+    """A hash of which rows that set has."""
+    tokens: int
+
+
+def check(grid: Sequence[Combination]) -> list[Entrant]:
+    first, entrants = grid[0].recipe, []
+    if not first.eval.data and first.eval.holdout is None:
+        notice(
+            f"Ranking on {_HOLDOUT:.0%} of the data, held out. --eval.holdout or --eval.data changes that."
+        )
+    for place, one in enumerate(grid):
+        try:
+            with silenced() if place else nullcontext():
+                entrants.append(_checked(replace(one, recipe=_with_holdout(one))))
+        except TuneryError as error:
+            raise type(error)(f"With {describe(one.values)}: {error}") from error
+    for other in entrants[1:]:
+        _refuse_unless_comparable(entrants[0], other)
+    shaping = [key for key in grid[0].values if key in ("method", *keys(Recipe, Needs.METHOD))]
+    shaping = [key for key in shaping if "dropout" not in key]
+    if entrants[0].metric.endswith(("loss", "perplexity")) and (
+        shaping or len({e.tokens for e in entrants}) > 1
+    ):
+        warn(
+            f"{entrants[0].metric} may not compare these runs, as {(shaping or ['their tokens'])[0]} can "
+            "change what it measures. Rank by another metric with --eval.best."
+        )
+    return entrants
+
+
+def _with_holdout(one: Combination) -> Recipe:
+    """The rows that rank the runs must not depend on a seed that is varied."""
+    settings = one.recipe.eval
+    if not settings.data and settings.holdout is None:
+        settings = settings.changed(holdout=_HOLDOUT)
+    if "seed" in one.values and settings.holdout and settings.holdout_seed is None:
+        settings = settings.changed(holdout_seed=0)
+    return one.recipe.changed(eval=settings)
+
+
+def _checked(one: Combination) -> Entrant:
+    recipe = one.recipe
+    for source in (*recipe.data, *recipe.eval.data.values()):
+        if isinstance(source.path, Iterator):
+            raise DataError("Every run reads the rows, and a generator has them only once. Give a list.")
+    check_launch(recipe)
+    for key, value in recipe:
+        if key != "model":
+            carried(value, key)
+    job = prepare_job(with_stored_quantization(resolve(recipe)))
+    if has_begun(one.folder):
+        _check_earlier(Run(one.folder), recipe, job)
+    _try_on_outline(job)
+    evaluator = Evaluator(job, job.sets["eval"])
+    if not evaluator.names:
+        raise SettingError("A sweep needs labelled rows to rank on. Give --eval.data or --eval.holdout.")
+    settings = evaluator.settings
+    metric = settings.best or evaluator.names[0]
+    examples = next(found for name, found in job.sets["eval"].items() if metric.startswith(f"{name}/"))
+    store = examples.whole if isinstance(examples, Subset) else examples
+    assert isinstance(store, Store)
+    rows = hashlib.sha256(repr((store.account.digest, [n.line for n in store.account.dropped])).encode())
+    rows.update(examples.indices.tobytes() if isinstance(examples, Subset) else b"")
+    sign, tokens = Best(settings.changed(best=metric)).sign, store.account.trained_tokens
+    return Entrant(
+        **vars(one), steps=job.steps, metric=metric, sign=sign, rows=rows.hexdigest(), tokens=tokens
+    )
+
+
+def _check_earlier(run: Run, recipe: Recipe, job: Job) -> None:
+    """A run that an earlier command began has to be one that this command would."""
+    if recipe.overwrite:
+        replacing.place_aside(run, recipe)
+        return
+    rates = [
+        k for k in restart(run, recipe).differing if k in Optimizing.model_fields.keys() - {"steps", "epochs"}
+    ]
+    digests = {name: store.account.digest for name, store in job.stores["train"].items()}
+    if changed := rates or ["data"] * (record_of(run)["data"]["train"] != digests):
+        raise SettingError(
+            f"{run.path} was trained with other {changed[0]}, so it would not compare with the rest. "
+            "Give another --out, or --overwrite."
+        )
+
+
+def _try_on_outline(job: Job) -> None:
+    """Names of layers, which a run would only check once it has loaded the weights."""
+    model, settings = job.outline, job.recipe.lora
+    if settings and settings.targets and job.base and not job.base.continued:
+        from tunery.models.loading.lora import add_lora  # peft takes a second to import
+
+        model = add_lora(model, settings.changed(dora=False), job.network.lora_task, job.base, [])
+    if settings is None:
+        freeze(model, job.recipe)
+
+
+def _refuse_unless_comparable(one: Entrant, other: Entrant) -> None:
+    both = f"The runs with {describe(one.values)} and with {describe(other.values)}"
+    if (one.metric, one.sign) != (other.metric, other.sign):
+        raise SettingError(
+            f"{both} would be ranked by {one.metric} and by {other.metric}. Name one with --eval.best."
+        )
+    if one.rows != other.rows:
+        raise SettingError(
+            f"{both} would be scored on different rows. Give one set with --eval.data, of rows that all keep."
+        )
