@@ -20,8 +20,8 @@ from tunery.models.loading.locating import locate
 from tunery.run.base import UNKNOWN
 from tunery.run.claiming import announce
 from tunery.run.continuing import keep_adapter
+from tunery.run.hub_original import hub_original
 from tunery.run.job import Job, store_path
-from tunery.run.live import hub_original
 from tunery.run.splitting import LISTED, write_split
 from tunery.run.stages import describe_backend
 from tunery.settings.loading import as_plain

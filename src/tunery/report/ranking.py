@@ -1,0 +1,88 @@
+"""The one score that the report leads with, and which run has the best."""
+
+import math
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Any
+
+from tunery.evaluation.best import Best
+from tunery.report.folders import RunRecord
+from tunery.settings.evaluating import Eval
+
+_TELLING = ("reward", "accuracy", "pearson")
+_UNASKED = ("loss", "perplexity", "token_accuracy", "bits_per_byte")
+"""Of a model that writes text, any other metric is what the user came for."""
+
+
+@dataclass(frozen=True)
+class Score:
+    value: float
+    step: int
+    untrained: float | None
+    interval: list[float] | None
+
+
+@dataclass(frozen=True)
+class Ranking:
+    metric: str
+    falls: bool
+    scores: dict[str, Score]
+    """By the run's name, the best first. A run that has no score after training is left out."""
+    best: list[str]
+    """Several on a tie, and none if there is nothing to compare."""
+    same_data: bool
+
+
+def rank(runs: Sequence[RunRecord], ranked_by: str | None = None) -> Ranking | None:
+    """By the metric that most runs have, unless they come in order, `ranked_by` one already."""
+    wishes = [name for run in runs if (name := _leading(run))]
+    if not (
+        metric := ranked_by or max(wishes, key=lambda name: sum(name in r.eval for r in runs), default=None)
+    ):
+        return None
+    goals = (_settings(run).get("goal") for run in runs if _settings(run).get("best") == metric)
+    goal = Eval(best=metric, goal=next(goals, None))
+    sign = Best(goal).sign
+    found = {run.name: score for run in runs if (score := _score(run, goal))}
+    scores = found if ranked_by else dict(sorted(found.items(), key=lambda item: -sign * item[1].value))
+    values = [score.value for score in scores.values()]
+    best = [name for name, score in scores.items() if score.value == values[0]] if runs[1:] else []
+    digests = {_digest(run, metric.partition("/")[0]) for run in runs if run.name in scores}
+    return Ranking(metric, sign < 0, scores, best, same_data=len(digests) < 2)
+
+
+def _settings(run: RunRecord) -> dict[str, Any]:
+    return run.recipe.get("eval") or {}
+
+
+def _leading(run: RunRecord) -> str | None:
+    if (best := _settings(run).get("best")) in run.eval:
+        return best
+    first = next(iter(run.eval), "").partition("/")[0]
+    names = {name.partition("/")[2]: name for name in run.eval if name.partition("/")[0] == first}
+    wanted = [*_TELLING, *(name for name in names if name not in _UNASKED), *names]
+    return next((names[name] for name in wanted if name in names), None)
+
+
+def _score(run: RunRecord, goal: Eval) -> Score | None:
+    """Of the model that the run publishes: its best under `eval.best`, and else its last."""
+    if not (series := run.eval.get(str(goal.best))):
+        return None
+    values = dict(zip(map(int, series.steps), series.values, strict=True))
+    step, own = max(values), _settings(run)
+    if watched := run.eval.get(own.get("best") or ""):
+        best = Best(Eval(best=own["best"], goal=own.get("goal")))
+        for at, value in zip(watched.steps, watched.values, strict=True):
+            if at:
+                best.update(int(at), {own["best"]: value})
+        step = best.step or step
+    if not step or math.isnan(values.get(step, math.nan)):
+        return None
+    return Score(values[step], step, values.get(0), run.intervals.get(step, {}).get(str(goal.best)))
+
+
+def _digest(run: RunRecord, name: str) -> str:
+    """Of the rows that were evaluated on. Held-out ones depend on the training data and the seed."""
+    data = run.environment.get("data") or {}
+    held_out = data.get("train"), run.recipe.get("seed"), _settings(run).get("holdout")
+    return str(data.get("eval", {}).get(name) or held_out)
