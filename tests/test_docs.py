@@ -21,7 +21,7 @@ ROOT = Path(__file__).parents[1]
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
 CHAT = "HuggingFaceTB/SmolLM2-135M-Instruct"
 SHORT = {"train": "--steps 2 --max-new-tokens 4", "resume": "--steps 3", "eval": "--max-new-tokens 4"}
-ONLY_PARSED = re.compile("doctor|A3B|--devices|--push|examples/")
+ONLY_PARSED = re.compile("doctor|sweep|A3B|--devices|--push|examples/")
 """These start processes, reach the Hub or need real data. Other tests run them."""
 
 

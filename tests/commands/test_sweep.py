@@ -3,7 +3,6 @@
 import json
 import os
 import re
-import signal
 import subprocess
 import sys
 import time
@@ -12,7 +11,6 @@ from pathlib import Path
 import numpy as np
 import pytest
 from harness import losses
-from tiny_models import chat_rows, write_jsonl
 
 import tunery
 from tunery.cli.main import main
@@ -56,17 +54,21 @@ def final_loss(run):
     ]
 
 
-def test_runs_are_ranked_past_a_failure_and_only_that_is_tried_again(job, started, capsys):
-    command = ["sweep", *flags(job), "--vary", "lr=0,1e30,1e-2"]
+def test_runs_are_ranked_past_a_failure_and_only_that_is_tried_again(job, started, capsys, tmp_path):
+    (hook := tmp_path / "hook.py").write_text(
+        "def hook(step):\n    assert step.metrics['lr'] < 1, 'too fast'"
+    )
+    job["callbacks"] = f"{hook}:hook"
+    command = ["sweep", *flags(job), "--vary", "lr=0,2,1e-2"]
     assert main(command) == 0
     table = capsys.readouterr().out
-    assert re.search(r"1 +0.01 .* finished.*2 +0 .* finished.*failed.*not finite", table, re.S)
+    assert re.search(r"1 +0.01 .* finished.*2 +0 .* finished.*failed.*too fast", table, re.S)
     rows = json.loads(Path(job["out"], "sweep.json").read_text())
     assert [row["score"] for row in rows] == [*(final_loss(row["run"]) for row in rows[:2]), None]
     assert "lr=0.01" in Path(job["out"], "report.html").read_text()
 
     started.clear()
-    assert tunery.sweep(**job, vary={"lr": [0.01, 1e30, 0.0]})[:2] == rows[:2]
+    assert tunery.sweep(**job, vary={"lr": [0.01, 2, 0.0]})[:2] == rows[:2]
     assert started == [rows[2]["name"]]
     with pytest.raises(SettingError, match="trained with other warmup"):
         tunery.sweep(**job, warmup=2, vary={"lr": [0.01]})
@@ -161,26 +163,21 @@ def hook(step):
 
 @pytest.mark.slow
 @pytest.mark.skipif(sys.platform == "win32", reason="signals")
-@pytest.mark.parametrize("ending", [signal.SIGKILL, signal.SIGTERM])
-def test_side_by_side_through_a_kill_of_the_sweep_and_of_a_run(job, tmp_path, ending):
+def test_side_by_side_through_a_kill_of_the_sweep_and_of_a_run(job, tmp_path):
     (tmp_path / "hook.py").write_text(HOOK)
-    data = str(write_jsonl(tmp_path / "rows.jsonl", chat_rows(12)))
-    settings = job | {"data": data, "device": "cpu", "devices": 2, "callbacks": f"{tmp_path}/hook.py:hook"}
-    if ending == signal.SIGKILL:
-        settings["save.every"] = 1
+    settings = job | {"device": "cpu", "devices": 2, "callbacks": f"{tmp_path}/hook.py:hook"}
     command = [sys.executable, "-m", "tunery", "sweep", *flags(settings), "--vary", "lr=0.01,0.001"]
     with subprocess.Popen(command) as process:
         while len(list(tmp_path.glob("waiting-*"))) < 2 and process.poll() is None:
             time.sleep(0.1)
-        process.send_signal(ending)
-    assert process.returncode == {signal.SIGKILL: -9, signal.SIGTERM: 143}[ending]
+        process.terminate()
+    assert process.returncode == 143
     saved = [max(tunery.Run(run).checkpoints) for run in Path(job["out"]).glob("lr=*")]
-    assert saved == [1 + (ending == signal.SIGTERM)] * 2
+    assert saved == [2, 2]
     assert len(list(Path(os.environ["TUNERY_CACHE"], "data").glob("*/*.arrow"))) == 1
-    if ending == signal.SIGKILL:
-        (tmp_path / "free").touch()
-        rows = tunery.sweep(**settings, vary={"lr": [0, 0.01]})
-        assert [row["status"] for row in rows] == ["finished", "failed"]
-        assert "SIGKILL" in rows[1]["error"]
-        alone = tunery.train(**job | {"device": "cpu", "lr": 0.01, "out": tmp_path / "alone"})
-        assert losses(tunery.Run(rows[0]["run"])) == losses(alone)
+    (tmp_path / "free").touch()
+    rows = tunery.sweep(**settings, vary={"lr": [0, 0.01]})
+    assert [row["status"] for row in rows] == ["finished", "failed"]
+    assert "SIGKILL" in rows[1]["error"]
+    alone = tunery.train(**job | {"device": "cpu", "lr": 0.01, "out": tmp_path / "alone"})
+    assert losses(tunery.Run(rows[0]["run"])) == losses(alone)

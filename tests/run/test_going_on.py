@@ -92,7 +92,7 @@ def test_a_fork_leaves_its_run_alone_and_outlives_it(job, tmp_path):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("case", ["dpo", "ppo", "classify"])
+@pytest.mark.parametrize("case", ["dpo", "ppo", "classify-pairs"])
 def test_an_unchanged_fork_is_the_unbroken_run(job, tiny, tmp_path, case):
     run = tunery.train(**job | CASES[case](tiny, tmp_path), steps=3, save={"every": 1, "keep": "all"})
     for step in (0, 1):

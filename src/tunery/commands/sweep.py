@@ -16,7 +16,7 @@ from tunery.devices.distributed.apart import side_by_side
 from tunery.devices.distributed.rendezvous import given_place
 from tunery.devices.team import Team
 from tunery.report.page import write_report
-from tunery.run.claiming import claimed, has_begun
+from tunery.run.claiming import claimed
 from tunery.run.sweeps.checking import Entrant, check
 from tunery.run.sweeps.ranking import better_half, has_finished, ranked, scores, steps_done
 from tunery.settings.grid import combinations
@@ -64,8 +64,8 @@ def sweep(
         write_text(folder / "sweep.json", as_json(rows, indent=1))
         if rows[0]["error"]:
             raise TrainingError(f"Every run failed. {rows[0]['name']}: {rows[0]['error']}")
-        runs = [Path(row["run"]) for row in rows]
-        write_report(list(filter(has_begun, runs)), folder / "report.html")
+        runs = [Path(row["run"]) for row in rows if not row["error"]]
+        write_report(runs, folder / "report.html", ranked_by=entrants[0].metric)
     return rows
 
 

@@ -12,7 +12,7 @@ import yaml
 
 from tunery.core.errors import StorageError
 from tunery.core.types import Event
-from tunery.storage.folder import read_events
+from tunery.storage.folder import best_step, checkpoints_in, read_events
 
 THROUGHPUT = "tokens/s"
 
@@ -54,6 +54,8 @@ class RunRecord:
     """Each set's last scores by label, with their step."""
     intervals: dict[int, dict[str, list[float]]] = field(default_factory=dict)
     """By step and metric."""
+    best_step: int | None = None
+    """As its last checkpoint has it. The curve cannot tell, as not every evaluation counts."""
 
 
 def read_run(folder: Path, name: str) -> RunRecord:
@@ -64,6 +66,7 @@ def read_run(folder: Path, name: str) -> RunRecord:
         recipe=_mapping(folder / "recipe.yaml", yaml.safe_load),
         environment=_mapping(folder / "run.json", json.loads),
         data=_mapping(folder / "data.json", json.loads),
+        best_step=best_step(saved[max(saved)]) if (saved := checkpoints_in(folder)) else None,
     )
     for event in read_events(folder):
         step = event["step"]

@@ -56,10 +56,13 @@ def _settings(run: RunRecord) -> dict[str, Any]:
 
 
 def _leading(run: RunRecord) -> str | None:
-    if (best := _settings(run).get("best")) in run.eval:
-        return best
-    first = next(iter(run.eval), "").partition("/")[0]
-    names = {name.partition("/")[2]: name for name in run.eval if name.partition("/")[0] == first}
+    return best if (best := _settings(run).get("best")) in run.eval else most_telling(list(run.eval))
+
+
+def most_telling(metrics: Sequence[str]) -> str | None:
+    """Of the first set's."""
+    first = next(iter(metrics), "").partition("/")[0]
+    names = {name.partition("/")[2]: name for name in metrics if name.partition("/")[0] == first}
     wanted = [*_TELLING, *(name for name in names if name not in _UNASKED), *names]
     return next((names[name] for name in wanted if name in names), None)
 
@@ -70,7 +73,9 @@ def _score(run: RunRecord, goal: Eval) -> Score | None:
         return None
     values = dict(zip(map(int, series.steps), series.values, strict=True))
     step, own = max(values), _settings(run)
-    if watched := run.eval.get(own.get("best") or ""):
+    if run.best_step in values:
+        step = run.best_step
+    elif watched := run.eval.get(own.get("best") or ""):
         best = Best(Eval(best=own["best"], goal=own.get("goal")))
         for at, value in zip(watched.steps, watched.values, strict=True):
             if at:
@@ -84,5 +89,10 @@ def _score(run: RunRecord, goal: Eval) -> Score | None:
 def _digest(run: RunRecord, name: str) -> str:
     """Of the rows that were evaluated on. Held-out ones depend on the training data and the seed."""
     data = run.environment.get("data") or {}
-    held_out = data.get("train"), run.recipe.get("seed"), _settings(run).get("holdout")
+    seed = _settings(run).get("holdout_seed")
+    held_out = (
+        data.get("train"),
+        run.recipe.get("seed") if seed is None else seed,
+        _settings(run).get("holdout"),
+    )
     return str(data.get("eval", {}).get(name) or held_out)

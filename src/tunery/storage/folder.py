@@ -41,7 +41,7 @@ class Run:
             hint = ""
             if (self.path / STARTING).exists():
                 hint = " A run is starting there, or was stopped as it did. If so, give its command again."
-            elif any(self.path.glob("checkpoints/step-*")):
+            elif checkpoints_in(self.path):
                 hint = " Each folder in its checkpoints/ is a model, which --model takes."
             raise StorageError(
                 f"{os.fspath(path)} is not a run folder: it has no readable run.json.{hint}"
@@ -73,12 +73,7 @@ class Run:
     @property
     def checkpoints(self) -> dict[int, Path]:
         """The checkpoints' folders by step, the oldest first."""
-        if self._held is not None:
-            return dict(self._held)
-        found = (
-            path for path in self.path.glob("checkpoints/step-*") if re.fullmatch(r"step-\d+", path.name)
-        )
-        return dict(sorted((int(path.name.removeprefix("step-")), path) for path in found))
+        return checkpoints_in(self.path) if self._held is None else dict(self._held)
 
     @property
     def model(self) -> Path:
@@ -132,6 +127,11 @@ def holding_checkpoints(run: Run | None) -> Iterator[None]:
                 run._held = listed
                 stack.callback(setattr, run, "_held", None)
         yield
+
+
+def checkpoints_in(run: Path) -> dict[int, Path]:
+    found = (path for path in (run / CHECKPOINTS).glob("step-*") if re.fullmatch(r"step-\d+", path.name))
+    return dict(sorted((int(path.name.removeprefix("step-")), path) for path in found))
 
 
 def checkpoint_path(run: Path, step: int) -> Path:

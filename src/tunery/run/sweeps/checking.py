@@ -13,6 +13,7 @@ from tunery.devices.distributed.launch import carried
 from tunery.evaluation.best import Best
 from tunery.evaluation.evaluator import Evaluator
 from tunery.models.weights.freezing import freeze
+from tunery.report.ranking import most_telling
 from tunery.run import replacing
 from tunery.run.changing import restart
 from tunery.run.claiming import has_begun
@@ -94,7 +95,7 @@ def _checked(one: Combination) -> Entrant:
     if not evaluator.names:
         raise SettingError("A sweep needs labelled rows to rank on. Give --eval.data or --eval.holdout.")
     settings = evaluator.settings
-    metric = settings.best or evaluator.names[0]
+    metric = settings.best or str(most_telling(evaluator.names))
     examples = next(found for name, found in job.sets["eval"].items() if metric.startswith(f"{name}/"))
     store = examples.whole if isinstance(examples, Subset) else examples
     assert isinstance(store, Store)

@@ -8,11 +8,11 @@ from tunery.core.console import silenced
 from tunery.run.changing import is_finished, restart
 from tunery.run.claiming import has_begun
 from tunery.run.sweeps.checking import Entrant
-from tunery.storage.folder import Run, best_step, read_events
+from tunery.storage.folder import Run, best_step, checkpoint_path, checkpoints_in, read_events
 
 
 def steps_done(entrant: Entrant) -> int:
-    return max(Run(entrant.folder).checkpoints, default=0) if has_begun(entrant.folder) else 0
+    return max(checkpoints_in(entrant.folder), default=0)
 
 
 def has_finished(entrant: Entrant) -> bool:
@@ -60,7 +60,7 @@ def ranked(
         finished = not failed and (reached[one.name] == 1 or has_finished(one))
         progress = 1.0 if finished else reached.get(one.name, 0)
         if finished:
-            step = best_step(Run(one.folder).checkpoints[step]) or step
+            step = best_step(checkpoint_path(one.folder, step)) or step
         found = {} if failed else scores(one)
         if found:  # a callback may have stopped it between two evaluations
             step = max((scored for scored in found if scored <= step), default=step)
