@@ -194,8 +194,8 @@ def test_the_best_model_and_patience_survive_a_resume(tiny, tmp_path):
     )
     tunery.resume(run, eval={"metrics": [scripted]})
     assert [event["step"] for event in run.metrics if event["event"] == "eval"] == [0, 2, 4, 6, 8, 10]
-    assert list(run.checkpoints) == [4, 10]
+    assert list(run.checkpoints) == [4, 7, 10]
     final, best, last = (
-        (f / "model.safetensors").read_bytes() for f in (run.model, *run.checkpoints.values())
+        (f / "model.safetensors").read_bytes() for f in (run.model, run.checkpoint(4), run.checkpoint(10))
     )
     assert final == best != last

@@ -16,6 +16,7 @@ from harness import EXACT, losses, stop_at
 
 import tunery
 from tunery.core.errors import ModelError, SettingError, StorageError, TrainingError
+from tunery.run.records import amend
 from tunery.storage.staging import staged, sweep
 
 forks = pytest.mark.skipif(EXACT["device"] != "cpu" or sys.platform != "linux", reason="forks")
@@ -338,6 +339,7 @@ def test_a_checkpoint_that_is_being_read_is_not_rotated_away(job, tmp_path, monk
     from tunery.run import job as module
 
     run = tunery.train(**job, steps=4, save={"every": 1, "keep": 1}, callbacks=[stop_at(1)])
+    amend(run, final_steps=[])  # as if a signal had stopped it
     job_of = module.job_of
 
     def meanwhile(*arguments):
@@ -351,7 +353,7 @@ def test_a_checkpoint_that_is_being_read_is_not_rotated_away(job, tmp_path, monk
     else:
         weights = tunery.export(run, tmp_path / "export") / "model.safetensors"
         assert weights.read_bytes() == (run.checkpoints[1] / "model.safetensors").read_bytes()
-    assert list(tunery.resume(run).checkpoints) == [4]
+    assert list(tunery.resume(run).checkpoints) == [3, 4]
 
 
 @forks
@@ -379,5 +381,5 @@ def test_extending_a_finished_run_says_what_changes_and_keeps_its_end(job, capsy
     said = capsys.readouterr().err.partition("Training")[0]
     assert "model/ will then be replaced" in said and "stays: checkpoints/step-2" in said
     assert "from 0.0005 to 0.0006" in said
-    assert list(tunery.resume(run).checkpoints) == [2, 5]
+    assert list(tunery.resume(run).checkpoints) == [2, 3, 5]
     assert "rate" not in capsys.readouterr().err

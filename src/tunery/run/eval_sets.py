@@ -109,9 +109,8 @@ def rescore(run: Run, job: Job, evaluator: Evaluator, checkpoint: Path, number: 
         events.append(event | {"step": step, "epoch": round(step / job.feed.steps_per_epoch, 6)})
         best.update(step, event["metrics"])
     if best.step:
-        scores = " and ".join(
-            f"{event['metrics'][best.name]:.4g} at step {event['step']}" for event in events
+        notice(
+            f"The best is chosen afresh. For now it is step {best.step}, with {best.name} {best.value:.4g}."
         )
-        notice(f"The best is chosen afresh: {best.name} is {scores}, so for now it is step {best.step}.")
     best.misses = 0
     return Rescored({"best": best.state_dict(), "evaluated_step": done, BEST_ROUND: number}, events, former)

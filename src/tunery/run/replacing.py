@@ -1,6 +1,7 @@
 """`overwrite`: the old run steps aside within its folder, and is deleted once the new one has its model."""
 
 import glob
+import os
 import re
 from collections.abc import Iterator
 from itertools import count
@@ -32,7 +33,7 @@ def place_aside(run: Run, settings: Training) -> Path:
     """Where `run` can wait for its replacement. One that is needed is refused."""
     needed = [*_texts(as_plain(settings.changed(out=None))), getattr(settings.model, "name_or_path", "")]
     for text in filter(None, needed):
-        name = str(Path(text.rpartition(":")[0] if is_reference(text) else text).expanduser())
+        name = os.path.expanduser(text.rpartition(":")[0] if is_reference(text) else text)  # noqa: PTH111
         for found in (*glob.glob(glob.escape(name)), *glob.glob(name)[:1]):  # noqa: PTH207
             if Path(found).resolve().is_relative_to(run.path.resolve()):
                 raise StorageError(

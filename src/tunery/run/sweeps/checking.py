@@ -99,7 +99,9 @@ def _checked(one: Combination) -> Entrant:
     examples = next(found for name, found in job.sets["eval"].items() if metric.startswith(f"{name}/"))
     store = examples.whole if isinstance(examples, Subset) else examples
     assert isinstance(store, Store)
-    rows = hashlib.sha256(repr((store.account.digest, [n.line for n in store.account.dropped])).encode())
+    rows = hashlib.sha256(
+        repr((store.account.digest, [note["line"] for note in store.account.dropped])).encode()
+    )
     rows.update(examples.indices.tobytes() if isinstance(examples, Subset) else b"")
     sign, tokens = Best(settings.changed(best=metric)).sign, store.account.trained_tokens
     return Entrant(
