@@ -135,9 +135,11 @@ def test_one_command_starts_a_run_and_goes_on_with_it(job, tmp_path, monkeypatch
 
 @pytest.mark.slow
 def test_a_restart_with_live_objects_and_no_checkpoint(job, capsys):
+    settings = {"steps": 2, "resume": True, "new_tokens": [f"<{number}>" for number in range(70)]}
+
     def cell(rows, **more):
         live = AutoModelForCausalLM.from_pretrained(job["model"])
-        return live, tunery.train(**job | {"model": live, "data": rows}, steps=2, resume=True, **more)
+        return live, tunery.train(**job | {"model": live, "data": rows}, **settings, **more)
 
     with pytest.raises(TrainingError):
         cell(chat_rows(8), callbacks=[fail_at(1)])

@@ -162,6 +162,8 @@ def hand_back(live: PreTrainedModel, adapted: PreTrainedModel, folder: Path) -> 
     if adapted is not live:
         adapted.unload()
     final = type(live).from_pretrained(folder, dtype=torch.float32).to(live.device)
+    if (rows := len(final.get_input_embeddings().weight)) != len(live.get_input_embeddings().weight):
+        live.resize_token_embeddings(rows, mean_resizing=False)  # it was not the one that trained
     live.load_state_dict({name: value.clone() for name, value in final.state_dict().items()}, assign=True)
     live.config.tie_word_embeddings = getattr(final.config, "tie_word_embeddings", False)
     live.tie_weights()
