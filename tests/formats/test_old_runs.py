@@ -34,6 +34,17 @@ def test_an_old_run_evaluates_exports_and_goes_on_as_it_would_have(kept, tmp_pat
     assert losses(tunery.resume(run)) == pytest.approx(expected["losses"], rel=1e-3, abs=1e-5)
 
 
+@pytest.mark.slow
+@pytest.mark.parametrize("kept", RUNS, ids=lambda path: f"{path.parent.name}-{path.name}")
+def test_an_old_run_forks_and_restarts(kept, tmp_path):
+    expected = json.loads((kept.parent / "expected.json").read_text())[kept.name]
+    run = tunery.Run(shutil.copytree(kept, tmp_path / "run"))
+    fork = tunery.resume(run, out=tmp_path / "fork")
+    assert losses(fork) == pytest.approx(expected["losses"], rel=1e-3, abs=1e-5)
+    tunery.train(run.path / "recipe.yaml", out=run.path, resume=True, callbacks=[])
+    assert losses(run) == losses(fork)
+
+
 @pytest.mark.parametrize("command", ["resume", "eval", "report", "chat", "export --to model"])
 def test_every_command_refuses_a_newer_format(command, tmp_path, capsys):
     (tmp_path / "run.json").write_text(json.dumps({"format": FORMAT + 1}))

@@ -15,6 +15,7 @@ from tunery.settings.base import Section
 from tunery.settings.evaluating import Eval
 from tunery.settings.hardware import Hardware
 from tunery.settings.loading import LIVE, as_plain, make_recipe, merge, read_yaml
+from tunery.settings.model import ModelSource
 from tunery.settings.recipe import Destination, Recipe
 from tunery.settings.scopes import Scope, keys
 from tunery.storage.folder import ASKED, Run, record_of
@@ -71,7 +72,8 @@ def restart(run: Run, recipe: Recipe) -> Change:
         if stays or key in Destination.model_fields:
             continue
         found = reduce(getattr, key.split("."), whole)
-        if _is_adjustable(key) or (key in ("data", "format") and value == before and LIVE in str(value)):
+        live = value == before and LIVE in str(value) and key not in ModelSource.model_fields
+        if _is_adjustable(key) or live:  # the run has its own copy of a model, and none of a function
             changes[key] = found
         elif key == "model" and value != before:
             changes[key] = value
