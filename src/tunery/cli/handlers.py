@@ -11,24 +11,13 @@ from tunery.core.imports import importing
 
 def _settings(options: argparse.Namespace, varied: dict[str, Any] | None = None) -> dict[str, Any]:
     """The recipe file with the flags over it, checked before torch is imported."""
-    from tunery.cli.compat.command import is_theirs, with_their_file
     from tunery.cli.flags import recipe_values
-    from tunery.settings.loading import make_recipe, merge, read_yaml
+    from tunery.compat.reading import read_settings, with_their_file
+    from tunery.settings.loading import make_recipe, merge
 
-    file, flags = read_yaml(options.recipe) if options.recipe else {}, with_their_file(recipe_values(options))
-    settings = _translated(file | flags) if is_theirs(file | flags) else merge(file, flags)
+    settings = read_settings(options.recipe, with_their_file(recipe_values(options)))
     make_recipe(merge(settings, varied or {}))
     return settings
-
-
-def _translated(values: dict[str, Any]) -> dict[str, Any]:
-    from tunery.cli.compat.command import Command
-    from tunery.cli.compat.translation import translate
-
-    keys = translate(command := Command(values))
-    from tunery.cli.compat.inferring import settle  # it imports torch
-
-    return settle(command, keys)
 
 
 def _say(text: str) -> None:
@@ -38,7 +27,7 @@ def _say(text: str) -> None:
 
 
 def train(options: argparse.Namespace) -> None:
-    """Train a model, from a recipe, flags, or a command for the Trainer or TRL."""
+    """Train a model, from a recipe, flags, or another tool's command or config."""
     settings = _settings(options)
     _say(f"The model is in {tunery.train(**settings).model}")
 
@@ -133,7 +122,9 @@ def chat(options: argparse.Namespace) -> None:
         raise SettingError("--temperature takes 0, for the likeliest answer, or a positive number.")
     settings = {k: v for k, v in vars(options).items() if k in Chatting.model_fields and v is not None}
     settings = {key: None if value == "null" else value for key, value in settings.items()}
-    conversation = Conversation(options.target, options.checkpoint, options.temperature, settings)
+    conversation = Conversation(
+        options.target, options.checkpoint, options.temperature, settings, options.image
+    )
     for line in lines(options.prompt):
         try:
             _say(conversation.reply(line))

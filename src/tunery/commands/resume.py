@@ -83,6 +83,7 @@ def fork_with(source: Run, which: str | int, recipe: Recipe, team: Team, given_s
 def _go_on(run: Run, recipe: Recipe, team: Team, given_sets: Collection[str], pause: int | None) -> Run:
     device, before = open_device(recipe.device, recipe.precision, team), make_recipe(run.recipe)
     job, added = team.in_turn(partial(with_sets, reopen_job(run, recipe), before.eval, given_sets))
+    job.method.check(job, job.stores["train"])
     check_rewards(job, job.stores["train"])
     team.lead(lambda: warn_of_changed_data(job))
     warn_of_unused_changes(job, recipe, before, job.steps)

@@ -9,6 +9,7 @@ from pathlib import Path
 from typing import Any
 
 from tunery.commands.train import start
+from tunery.compat.reading import read_settings
 from tunery.core.console import notice
 from tunery.core.errors import SettingError, StorageError, TrainingError
 from tunery.devices.accelerators import find_device_type
@@ -21,7 +22,6 @@ from tunery.run.sweeps.checking import Entrant, check
 from tunery.run.sweeps.ranking import better_half, has_finished, ranked, scores, steps_done
 from tunery.settings.grid import combinations
 from tunery.settings.hardware import Hardware
-from tunery.settings.loading import merge, read_yaml
 from tunery.settings.recipe import Recipe
 from tunery.storage.folder import as_json, is_run
 from tunery.storage.staging import write_text
@@ -45,7 +45,7 @@ def sweep(
 
     best = tunery.sweep("recipe.yaml", vary={"lr": [1e-4, 3e-4]}, out="sweeps/lr")[0]["run"]
     """
-    grid = combinations(merge(read_yaml(Path(recipe)) if recipe else {}, settings), vary)
+    grid = combinations(read_settings(recipe, settings), vary)
     folder, devices = grid[0].folder.parent, _devices(grid[0].recipe)
     if is_run(folder):
         raise StorageError(

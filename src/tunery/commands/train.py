@@ -6,6 +6,7 @@ from pathlib import Path
 from typing import Any
 
 from tunery.commands.resume import resume_with
+from tunery.compat.reading import read_settings
 from tunery.core.console import notice
 from tunery.devices.accelerators import open_device
 from tunery.devices.team import Team
@@ -20,7 +21,7 @@ from tunery.run.publishing import hand_back, rehearse
 from tunery.run.quantized import with_stored_quantization
 from tunery.run.resolving import resolve, today
 from tunery.run.trainer import Trainer
-from tunery.settings.loading import make_recipe, merge, read_yaml
+from tunery.settings.loading import make_recipe
 from tunery.settings.recipe import Recipe
 from tunery.storage.folder import Run
 
@@ -30,7 +31,7 @@ def train(recipe: str | os.PathLike[str] | None = None, /, **settings: Any) -> R
 
     run = tunery.train(model="HuggingFaceTB/SmolLM2-135M-Instruct", data="chats.jsonl", lora={"rank": 16})
     """
-    return start(make_recipe(merge(read_yaml(Path(recipe)) if recipe else {}, settings)))
+    return start(make_recipe(read_settings(recipe, settings)))
 
 
 def start(recipe: Recipe, pause: int | None = None, alone: Team | None = None) -> Run:

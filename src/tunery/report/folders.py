@@ -12,6 +12,7 @@ import yaml
 
 from tunery.core.errors import StorageError
 from tunery.core.types import Event
+from tunery.report.thumbnails import Thumbnails
 from tunery.storage.folder import best_step, checkpoints_in, read_events
 
 THROUGHPUT = "tokens/s"
@@ -45,6 +46,7 @@ class RunRecord:
     recipe: dict[str, Any]
     environment: dict[str, Any]
     data: dict[str, Any]
+    thumbnails: Thumbnails
     train: dict[str, Series] = field(default_factory=dict)
     eval: dict[str, Series] = field(default_factory=dict)
     before: dict[str, Event] = field(default_factory=dict)
@@ -70,6 +72,7 @@ def read_run(folder: Path, name: str) -> RunRecord:
         environment=_mapping(folder / "run.json", json.loads),
         data=_mapping(folder / "data.json", json.loads),
         best_step=best_step(saved[max(saved)]) if (saved := checkpoints_in(folder)) else None,
+        thumbnails=Thumbnails(folder),
     )
     for event in read_events(folder):
         step = event["step"]

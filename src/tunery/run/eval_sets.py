@@ -44,8 +44,10 @@ def with_sets(job: Job, before: Eval, given: Collection[str]) -> tuple[Job, list
         old, new = as_plain(before.data[name]), as_plain(source)
         if old == new and not (name in given and is_at_hand(source)):
             return True
-        alike = old | {"path": None} == new | {"path": None}
-        return alike and open_source(sources[name], evaluation=True).digest() == own[name].account.digest
+        if old | {"path": None} != new | {"path": None}:
+            return False
+        rows, store = open_source(sources[name], evaluation=True), own[name]
+        return rows.digest() == store.account.digest and not store.changed_images(list(map(str, rows.files)))
 
     added = [name for name, source in job.recipe.eval.data.items() if not is_kept(name, source)]
     if not added and sources.keys() == own.keys():

@@ -57,7 +57,10 @@ class Letters(RowEncoder):
         self.calls.append("detect")
         return Detected("letters")
 
-    def encode(self, rows):
+    def receive(self, files, folder):
+        return None
+
+    def encode(self, rows, images=None):
         self.calls.append("encode")
         return [
             self.outcome(row.file, row.line, row.fields.get("text")) if isinstance(row, Row) else row
@@ -93,7 +96,7 @@ def test_reading_stays_a_few_chunks_ahead_of_encoding():
     opened, ahead = Lines(["ab"] * 300), []
 
     class Watching(Letters):
-        def encode(self, rows):
+        def encode(self, rows, images=None):
             ahead.append(opened.read - rows[0].line)
             return super().encode(rows)
 

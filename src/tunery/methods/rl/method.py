@@ -78,7 +78,7 @@ def _resolve(algorithm: Algorithm, job: Resolved) -> Resolved:
 
 def _objective(algorithm: Algorithm, job: Resolved, network: LanguageNetwork) -> Policy:
     assert job.rewards
-    job.rewards.load(network.device)
+    job.rewards.load(network.device, network.vision.features.album if network.vision else None)
     return Policy(algorithm, job, network)
 
 

@@ -155,7 +155,7 @@ def _on_tree(forward: Callable[..., Tensor]) -> Callable[..., Tensor]:
 
 @cache
 def _on_rows(forward: Callable[..., Tensor]) -> Callable[..., Tensor]:
-    @torch.compiler.disable
+    @uncompiled
     def run(mixer: nn.Module, *inputs: object, **options: object) -> Tensor:
         tree = _current()
         assert isinstance(tree, Tree)

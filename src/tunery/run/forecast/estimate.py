@@ -16,7 +16,7 @@ from tunery.run.forecast.standins import AssumedStages, CountedWeights, frozen_b
 from tunery.run.forecast.timing import Clock, Size
 from tunery.run.job import Job
 from tunery.run.planning import climb, first_plan, wants_compiling
-from tunery.run.workload import some_steps
+from tunery.run.workload import run_scale, some_steps
 from tunery.settings.model import Lora
 
 _SHORT_ANSWERS = 0.25
@@ -68,11 +68,14 @@ class Estimator:
         loads = rough <= ceiling(recipe, device)
 
         weights = CountedWeights(network, device, bool(recipe.quantize), sharded)
-        stages.start(recipe.packing, wants_compiling(job, network))
+        stages.start(recipe.packing and not self.description.type.fixed_shapes, wants_compiling(job, network))
         companions = [(self._admit(job, one), one.passes) for one in _companions(job)]
         plan = climb(job, stages, weights, first_plan(job, stages, weights))
 
-        memory, limit = self._parts(plan), min(self.description.memory, recipe.memory or float("inf"))
+        memory, limit = (
+            self._parts(plan, weights.gathered_bytes),
+            min(self.description.memory, recipe.memory or float("inf")),
+        )
         clock = Clock(job, network, weights, plan, self.description.rates, companions)
         time = clock.parts()
         writes = "sampling" in time or recipe.eval.metrics
@@ -108,10 +111,11 @@ class Estimator:
         held["frozen models"] = held.get("frozen models", 0) + own
         return Size.of(model, model, issubclass(kind, LanguageNetwork))
 
-    def _parts(self, plan: Plan) -> dict[str, int]:
-        held = dict(self.device.held)
-        runtime, scratch = held.pop("runtime"), plan.fixed - self.device.used_memory() - plan.optimizer
-        passes = {"sampling": plan.sampling} if plan.sampling > plan.kept else {"activations": plan.kept}
+    def _parts(self, plan: Plan, gathered: float) -> dict[str, int]:
+        held = self.device.held | {"gathered weights": gathered}
+        scratch = plan.fixed - sum(held.values()) - plan.optimizer
+        runtime = held.pop("runtime")
+        passes = {"activations": plan.kept, "sampling": max(0, plan.sampling - plan.kept)}
         parts = {**held, "optimizer": plan.optimizer, **passes, "buffers": scratch, "runtime": runtime}
         return {name: round(value) for name, value in parts.items()}
 
@@ -133,6 +137,6 @@ def count_tokens(job: Job, network: Network) -> dict[str, int]:
         "tokens": sum(example.tokens for step in steps for example in step),
         "distinct_tokens": sum(map(distinct, steps)),
     }
-    return {name: round(count * job.steps / len(steps)) for name, count in counts.items()} | {
+    return {name: round(count * run_scale(job, steps)) for name, count in counts.items()} | {
         "counted_steps": len(steps)
     }

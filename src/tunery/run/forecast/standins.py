@@ -5,6 +5,7 @@ from dataclasses import replace
 import torch
 from torch import nn
 from transformers import PreTrainedModel
+from transformers.initialization import no_init_weights
 from transformers.pytorch_utils import Conv1D
 
 from tunery.core.errors import ModelError, in_brief
@@ -22,6 +23,7 @@ from tunery.models.networks.network import Network
 from tunery.models.weights.freezing import freeze
 from tunery.models.weights.masters import Weights
 from tunery.run.job import Job
+from tunery.run.seeing import sight
 from tunery.run.stages import Stages
 
 _FOUR_BITS = 0.5 + 4 / 64
@@ -38,14 +40,16 @@ def hollow_network(job: Job, device: DescribedDevice) -> Network:
     if recipe.lora:
         from tunery.models.loading.lora import add_lora  # peft takes a second to import
 
-        with torch.device("meta"):
-            model = add_lora(model, recipe.lora, job.network.lora_task, job.base or ModelRef(""), [])
+        with torch.device("meta"), no_init_weights():
+            model = add_lora(
+                model, recipe.lora, job.network.lora_task, job.base or ModelRef(""), [], sight=sight(job)
+            )
     fill_hollow(model, device.dtype)
     network = job.network(model, device).train()
     network.share_prefixes = recipe.share_prefixes
     if job.balanced and isinstance(network, CausalNetwork):
         network.trim = False
-    freeze(model, recipe)
+    freeze(model, recipe, sight(job))
     for layer, forward in grouped_forwards(model).items():
         install(layer, forward, traced=True)
     return network

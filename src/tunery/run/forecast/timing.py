@@ -5,7 +5,6 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import cached_property
 
-import numpy as np
 from torch import nn
 
 from tunery.core.types import Example
@@ -16,14 +15,18 @@ from tunery.models.batch import Batch, distinct_tokens
 from tunery.models.loading.senses import other_senses
 from tunery.models.networks.network import LanguageNetwork, Network
 from tunery.models.weights.masters import Weights
+from tunery.run.forecast.images import tower_flops
 from tunery.run.job import Job
 from tunery.run.planning import decoded_rows
-from tunery.run.workload import passes_of, some_steps, writes_its_examples
+from tunery.run.workload import passes_of, run_scale, some_steps, writes_its_examples
 from tunery.sampling.cache import token_bytes
 
 _EXAMPLES = 256
 _DISK = 1e9
 """Bytes a second."""
+_HOST_FLOPS = 5e11
+_PROBE_TOKENS = 320
+"""About those of the guard's passes, and of the check of a saved model."""
 _SECONDS_BETWEEN_SAVES = 600
 _SAMPLES, _GLIMPSE = 4, 64
 
@@ -43,11 +46,12 @@ class _Costs:
     """Seconds, without the weights' own."""
 
 
-_CPU = _Costs(traffic=10, attention=3, layer=2e-3, decoding=5e-4, start=8)
+_CPU = _Costs(traffic=45, attention=3, layer=2e-3, decoding=5e-4, start=8)
 _GPU = _Costs(traffic=9, attention=3, layer=5e-3, decoding=1e-3, start=30)
 _UNCOMPILED = 2
 """How many times the traffic of a GPU's compiled blocks."""
-_REPLAYED_LAYER = 1e-4
+_REPLAYED_LAYER, _REPLAYED_DECODING = 4e-4, 1e-4
+"""The seconds that a layer's small kernels take even in a CUDA graph."""
 _COMPILING = 60
 _UPDATE_BYTES = {4: 36, 2: 52}
 """What an update moves for each weight, by the width of the type that the model computes in."""
@@ -101,7 +105,9 @@ class Clock:
         """`answers` is the share of `max_new_tokens` that sampled answers take."""
         job, recipe = self.job, self.job.recipe
         steps = some_steps(job, _EXAMPLES, answers)
-        found = {"start": self._start(), "training": job.steps * float(np.mean([*map(self._step, steps)]))}
+        found = {"start": self._start(), "training": run_scale(job, steps) * sum(map(self._step, steps))}
+        if flops := tower_flops(job, steps):
+            found["images"] = flops / self.rates.flops / self.network.device.team.size
         if writes_its_examples(job):
             size = recipe.rollout.size or recipe.batch_size
             rollouts = math.ceil(job.steps / (self._reuse * math.ceil(size / recipe.batch_size)))
@@ -114,8 +120,7 @@ class Clock:
             found["evaluation"] = (1 + self._times(recipe.eval.every)) * once
         saves = self._times(recipe.save.every)
         saves += 0 if recipe.save.every else int(sum(found.values()) // _SECONDS_BETWEEN_SAVES)
-        # The model is written at the end, and read again to be checked.
-        return found | {"saving": (saves * 12 * self.weights.count + 8 * self._parameters) / _DISK}
+        return found | {"saving": saves * 12 * self.weights.count / _DISK + self._publishing()}
 
     @cached_property
     def _size(self) -> Size:
@@ -149,14 +154,20 @@ class Clock:
         return math.ceil(self.job.steps / (period or self.job.steps))
 
     def _start(self) -> float:
-        # The guard's passes are short, and take about as long as one pass of 256 tokens.
-        guard = 6 * 256 * (self._size.body + self._size.head) / self.rates.flops
+        guard = 6 * _PROBE_TOKENS * (self._size.body + self._size.head) / self.rates.flops
         return (
             self._costs.start
             + self.network.backend.compiled * _COMPILING
             + guard
             + 4 * self._parameters / _DISK
         )
+
+    def _publishing(self) -> float:
+        """The model is loaded again and tried on the host; with an adapter, also before and after merging."""
+        loads, on_cpu = 3 if self.job.recipe.lora else 1, self._costs is _CPU
+        trial = 2 * _PROBE_TOKENS * (self._size.body + self._size.head)
+        trials = (loads + on_cpu) * trial / (self.rates.flops if on_cpu else _HOST_FLOPS)
+        return trials + (1 + loads) * 4 * self._parameters / _DISK
 
     def _step(self, examples: Sequence[Example]) -> float:
         device, size, rates = self.network.device, self._size, self.rates
@@ -229,5 +240,5 @@ class Clock:
         flops = 2 * (math.ceil(rows / group) * unshared * size.body + rows * tokens * weights)
         cache = (depth + tokens / 2) * self._token_bytes + _LOGIT_BYTES * self._shape[0]
         moved = tokens * (waves * weights * network.device.dtype.itemsize + rows * cache)
-        layer = _REPLAYED_LAYER if network.decoder and network.decoder.captured else self._costs.decoding
+        layer = _REPLAYED_DECODING if network.decoder and network.decoder.captured else self._costs.decoding
         return flops / rates.flops + moved / rates.memory + waves * tokens * self.plan.layers * layer
