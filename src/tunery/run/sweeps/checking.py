@@ -21,6 +21,7 @@ from tunery.run.job import Job, prepare_job
 from tunery.run.launching import check_launch
 from tunery.run.quantized import with_stored_quantization
 from tunery.run.resolving import resolve
+from tunery.run.seeing import sight
 from tunery.settings.grid import Combination, describe
 from tunery.settings.optimizing import Optimizing
 from tunery.settings.recipe import Recipe
@@ -133,7 +134,7 @@ def _try_on_outline(job: Job) -> None:
 
         model = add_lora(model, settings.changed(dora=False), job.network.lora_task, job.base, [])
     if settings is None:
-        freeze(model, job.recipe)
+        freeze(model, job.recipe, sight(job))
 
 
 def _refuse_unless_comparable(one: Entrant, other: Entrant) -> None:
