@@ -9,14 +9,14 @@ from tunery.core.errors import DataError, SettingError
 from tunery.core.imports import importing
 
 
-def _settings(options: argparse.Namespace) -> dict[str, Any]:
+def _settings(options: argparse.Namespace, varied: dict[str, Any] | None = None) -> dict[str, Any]:
     """The recipe file with the flags over it, checked before torch is imported."""
     from tunery.cli.flags import recipe_values
     from tunery.compat.reading import read_settings, with_their_file
-    from tunery.settings.loading import make_recipe
+    from tunery.settings.loading import make_recipe, merge
 
     settings = read_settings(options.recipe, with_their_file(recipe_values(options)))
-    make_recipe(settings)
+    make_recipe(merge(settings, varied or {}))
     return settings
 
 
@@ -64,11 +64,27 @@ def plan(options: argparse.Namespace) -> Any:
 
 
 def resume(options: argparse.Namespace) -> None:
-    """Go on with a run from its last checkpoint."""
+    """Go on with a run from its last checkpoint, or fork it from any."""
     from tunery.cli.flags import recipe_values
 
     run = tunery.Run(options.run)
-    _say(f"The model is in {tunery.resume(run, **recipe_values(options)).model}")
+    _say(
+        f"The model is in {tunery.resume(run, checkpoint=options.checkpoint, **recipe_values(options)).model}"
+    )
+
+
+def sweep(options: argparse.Namespace) -> Any:
+    """Train every combination of some settings, and rank the runs."""
+    from tunery.cli.sweeping import parse_vary, show
+    from tunery.settings.grid import combinations
+
+    vary = parse_vary(options.vary)
+    settings = _settings(options, {key: values[0] for key, values in vary.items()})
+    combinations(settings, vary)
+    ranked = tunery.sweep(vary=vary, stop_early=options.stop_early, **settings)
+    if not options.json:
+        show(ranked)
+    return ranked
 
 
 def evaluate(options: argparse.Namespace) -> Any:
