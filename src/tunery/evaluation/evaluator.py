@@ -236,7 +236,8 @@ class Evaluator:
     ) -> dict[int, dict[str, Any]]:
         job, recipe, examples = self.job, self.job.recipe, self.sets[name]
         chunk = {index: examples[index] for indices in inputs for index in indices}
-        scores = learner.executor.map(learner.objective.records, list(map(self.scores.shown, chunk.values())))
+        shown = map(self.scores.shown, self.scores.answered(learner.executor, chunk))
+        scores = learner.executor.map(learner.objective.records, list(shown))
         records = {
             index: {"index": index, "source": name, **example.info.as_json(), **score}
             for (index, example), score in zip(chunk.items(), scores, strict=True)

@@ -16,6 +16,7 @@ from tunery.loop.splitting import example_tokens
 from tunery.models.backends import Varlen
 from tunery.models.batch import grow_tree
 from tunery.models.networks.network import Network
+from tunery.models.networks.teacher import Teacher
 from tunery.models.weights.masters import Weights
 from tunery.sampling.cache import token_bytes
 from tunery.settings.recipe import Recipe
@@ -143,7 +144,12 @@ def refuse_if_too_big(
 
 
 def make_plan(
-    network: Network, weights: Weights, recipe: Recipe, sample: Sequence[Example], longest: Example
+    network: Network,
+    weights: Weights,
+    recipe: Recipe,
+    sample: Sequence[Example],
+    longest: Example,
+    teacher: Teacher | None = None,
 ) -> Plan:
     """`sample` is one step's examples. Activations are measured on a few tokens, whatever the model."""
     device, config = network.device, network.stock.config.get_text_config()
@@ -167,6 +173,9 @@ def make_plan(
         other_bytes = 2.0 * hidden * stream
         trained = getattr(network.stock.get_output_embeddings(), "weight", torch.empty(0)).requires_grad
         scratch += backend.head_bytes(device, step_tokens * vocabulary, trained)
+    if teacher:  # its weights are among what is in use
+        scratch = max(scratch, teacher.head.most_bytes(step_tokens * vocabulary, trained=not recipe.lora))
+        other_bytes += teacher.token_bytes
     weights.zero_gradient()  # so that the gradient is among what is in use
     device.release_memory()
     embeddings = sum(table.numel() for table in embedding_tables(network) & {*weights.parameters.values()})

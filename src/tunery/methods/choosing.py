@@ -19,9 +19,11 @@ _SAMPLE_ROWS = 200
 
 
 def choose_method(
-    opened: Sequence[Opened], config: PreTrainedConfig, rewarded: bool
+    opened: Sequence[Opened], config: PreTrainedConfig, rewarded: bool, taught: bool = False
 ) -> tuple[MethodName, str]:
     """The method, and the reason for it. The first source that has columns decides."""
+    if taught:
+        return "distill", "the recipe has a teacher"
     if rewarded:
         return "grpo", "the recipe has rewards"
     table = next((rows for rows in opened if not rows.running_text), None)

@@ -1,7 +1,7 @@
 """A method names its parts. Each part is made from the resolved recipe."""
 
 import importlib
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from typing import Any, Generic, Protocol, Self, TypeVar
 
@@ -22,6 +22,7 @@ from tunery.methods.rewards.rewards import Rewards
 from tunery.models.batch import Batch
 from tunery.models.loading.locating import ModelRef
 from tunery.models.networks.network import N, Network
+from tunery.models.networks.teacher import Teacher
 from tunery.sampling.generator import Sample
 from tunery.settings.methods import FAMILIES
 from tunery.settings.recipe import Recipe
@@ -42,6 +43,8 @@ class Resolved:
     tokenizer: Tokenizer
     network: type[Network]
     rewards: Rewards | None = None
+    teacher: Teacher | None = None
+    """Only while a learner is assembled, for its objective and the memory plan."""
     rows: Sequence[Opened] = ()
     eval_rows: Mapping[str, Opened] = field(default_factory=dict)
     asked: Recipe | None = None
@@ -91,6 +94,8 @@ class Scores:
     temperature: float = 0.0
     shown: Callable[[Example], Example] = lambda example: example
     """An example as the model is given it."""
+    answered: Callable[[Executor, Mapping[int, Example]], Iterable[Example]] = lambda _, found: found.values()
+    """The examples to score, from some of a set's by index, if the model first has to answer them."""
 
 
 class FeedPlan(Generic[S]):
@@ -98,6 +103,11 @@ class FeedPlan(Generic[S]):
 
     def __init__(self, job: Resolved, data: DataFeed) -> None:
         self.job, self.data, self.steps_per_epoch = job, data, data.steps_per_epoch
+
+    @property
+    def generates(self) -> bool:
+        """Whether the model samples what it is trained on, so that no step is known ahead."""
+        return bool(self.job.rewards)
 
     def largest(self, example: Example) -> Example:
         """The most that an example of the data can grow to in training, for the memory plan."""

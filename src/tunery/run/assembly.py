@@ -24,6 +24,7 @@ from tunery.run.job import Job
 from tunery.run.models import model_to_score, trainable_model
 from tunery.run.planning import capture_ahead, plan_and_climb, wants_compiling
 from tunery.run.stages import Stages
+from tunery.run.teaching import with_teacher
 
 _MOST_FOR_WEIGHTS = 0.8
 """Weights that take more of a device than this leave too little for activations, and are sharded."""
@@ -38,6 +39,7 @@ def assemble(job: Job, device: Device, checkpoint: Path | None = None) -> Learne
         )
     if job.balanced:
         _check_balancing(job, device)
+    job = with_teacher(job, device)  # first, so that all that follows counts its memory
     sharded = team.size > 1 and _wants_sharding(job, device)
     seed_step(recipe.seed, 0)
     model = trainable_model(job, device, checkpoint, sharded)
@@ -135,7 +137,7 @@ def _wants_sharding(job: Job, device: Device) -> bool:
 
 def assemble_for_scoring(job: Job, device: Device, checkpoint: Path | None) -> Learner:
     """Only to evaluate. Without a `checkpoint`, it is the model that the job starts from."""
-    recipe = job.recipe
+    job, recipe = with_teacher(job, device), job.recipe
     seed_step(recipe.seed, 0)  # a new head starts as it did in training
     network = job.network(model_to_score(job, device, checkpoint).requires_grad_(False), device).eval()
     network.share_prefixes = recipe.share_prefixes

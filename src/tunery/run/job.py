@@ -18,6 +18,7 @@ from tunery.data.store.feed import DataFeed, Subset
 from tunery.data.store.prepare import prepare
 from tunery.data.store.store import Store
 from tunery.methods.method import FeedPlan, Resolved, Stores
+from tunery.run.finding_teacher import with_pinned_teacher
 from tunery.run.lineage import warn_of_other_framing
 from tunery.run.resolving import resolve, resolve_again
 from tunery.run.splitting import HeldOut, new_split, saved_split, warn_of_overlap
@@ -72,6 +73,7 @@ def store_path(folder: Path, kind: str, number: int) -> Path:
 
 
 def prepare_job(resolved: Resolved) -> Job:
+    resolved = with_pinned_teacher(resolved)
     train = {name: _store(resolved, rows) for name, rows in named(resolved.rows).items()}
     resolved = resolved.method.adapt(resolved, train)
     check_rewards(resolved, train)

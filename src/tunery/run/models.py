@@ -97,7 +97,7 @@ def _untrained(job: Job, model: PreTrainedModel, trained: set[int]) -> list[int]
         return []  # the recipe has seen to it
     examples = (example for store in job.stores["train"].values() for example in islice(store, _SAMPLED))
     used = {token for example in examples for part in example.parts for token in part.ids.tolist()}
-    if job.rewards:  # a prompt need not hold the token that ends its answer
+    if job.rewards or job.recipe.teacher:  # a prompt need not hold the token that ends its answer
         used.update(eos_ids(model))
     if found := untrained_tokens(model, used - trained, list(job.tokenizer.added_tokens_decoder)):
         names = ", ".join(job.tokenizer.convert_ids_to_tokens(found[:10]))

@@ -36,7 +36,8 @@ def plan_and_climb(job: Job, stages: Stages, weights: Weights) -> Plan:
 
     def planned() -> Plan:
         with weights.as_in_a_pass():
-            plan = make_plan(network, weights, recipe, _grown(job, 1), job.feed.largest(job.longest))
+            longest = job.feed.largest(job.longest)
+            plan = make_plan(network, weights, recipe, _grown(job, 1), longest, job.teacher)
         return replace(plan, micro_batch_tokens=min(team.gather(plan.micro_batch_tokens)))
 
     plan = planned()
@@ -50,7 +51,7 @@ def plan_and_climb(job: Job, stages: Stages, weights: Weights) -> Plan:
     if stages.compiling and network.backend.packed:
         stages.compile(plan.largest)
         plan = planned()
-    often = bool(recipe.rewards or recipe.eval.metrics)
+    often = bool(job.feed.generates or recipe.eval.metrics)
     if often or (job.sets["eval"] and not weights.gathered_bytes):
         with weights.gathered():
             stages.decoding(compiled=often, captured=may_capture)
@@ -61,7 +62,7 @@ def plan_and_climb(job: Job, stages: Stages, weights: Weights) -> Plan:
 
 def capture_ahead(job: Job, executor: Executor) -> None:
     """The shapes of the first steps, the largest first, so that the others fit into its memory."""
-    steps = 1 if job.recipe.rewards else min(job.steps, _STEPS_CAPTURED_AHEAD)  # rollouts are not known yet
+    steps = 1 if job.feed.generates else min(job.steps, _STEPS_CAPTURED_AHEAD)  # rollouts are not known yet
     shares = (executor.own(_grown(job, step + 1)) for step in range(steps))
     batches = [batch for share in shares for _, batch in executor.batches(share)]
 
@@ -92,7 +93,7 @@ def _with_sampling(job: Job, network: Network, plan: Plan) -> Plan:
     recipe = job.recipe
     held = plan.activations(plan.largest, 0) if network.graphs else 0
     network.sampling_bytes = max(1.0, plan.room - held)
-    if not (recipe.rewards or recipe.eval.metrics):  # then it only writes a few samples
+    if not (job.feed.generates or recipe.eval.metrics):  # then it only writes a few samples
         return plan
     rows, group = min(MOST_SLOTS, recipe.rollout.size or MOST_SLOTS), recipe.rollout.group or 1
     cache = decoding_bytes(network, rows, rows // group, job.longest.tokens, recipe.max_new_tokens)

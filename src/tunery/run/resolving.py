@@ -72,7 +72,7 @@ def resolve(recipe: Recipe, evaluation: bool = False) -> Resolved:
         raise SettingError("model: all of this live model's weights are frozen. Call model.requires_grad_().")
     config = load_config(base) if base else copy.deepcopy(recipe.model.config)
     if recipe.method is None:
-        chosen, reason = choose_method(rows, config, bool(recipe.rewards))
+        chosen, reason = choose_method(rows, config, bool(recipe.rewards), bool(recipe.teacher))
         notice(f"Method: {chosen}, as {reason}. For another, give --method.")
         recipe = recipe.changed(method=chosen)
     lineage = trace(recipe.model)

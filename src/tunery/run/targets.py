@@ -12,6 +12,7 @@ from tunery.data.chat.tokenizer import prepare_tokenizer
 from tunery.data.readers import Opened, open_source
 from tunery.metrics import check_metrics
 from tunery.run.base import moved_base
+from tunery.run.finding_teacher import with_pinned_teacher
 from tunery.run.job import Job, job_of, named, prepare_eval, reopen_job, warn_of_unused_changes
 from tunery.run.resolving import resolve, within_positions
 from tunery.run.splitting import warn_of_overlap
@@ -21,6 +22,7 @@ from tunery.settings.evaluating import Evaluating
 from tunery.settings.hardware import Hardware
 from tunery.settings.loading import LIVE, make_recipe, make_settings, merge
 from tunery.settings.recipe import Recipe
+from tunery.settings.rl import Rollout
 from tunery.settings.scopes import Scope, keys
 from tunery.storage.damage import damage
 from tunery.storage.folder import Run, is_run
@@ -78,6 +80,9 @@ def open_run(run: Run, checkpoint: str | int, settings: dict[str, Any]) -> tuple
     saved |= run_reading(saved)
     before, recipe = make_recipe(saved), make_recipe(merge(saved, settings))
     check_metrics(recipe.eval.metrics)
+    if settings.get("teacher"):  # however the run was trained, it is scored as this teacher's student
+        student = {"method": "distill", "rewards": [], "rollout": Rollout()}
+        recipe = recipe.changed(**student, teacher_revision=settings.get("teacher_revision"))
     job = reopen_job(run, _without_samples(recipe).changed(seed=saved["seed"]))
     if data is not None:
         if "template" in settings:  # otherwise the saved tokenizer holds it, wherever its file has gone
@@ -116,7 +121,8 @@ def open_model(name: str, settings: dict[str, Any]) -> tuple[Job, list[Target]]:
     recipe = make_recipe({**settings, "model": name, "data": _sources(data)})
     check_metrics(recipe.eval.metrics)
     _check_formats(recipe.sources)
-    job = job_of(resolve(_without_samples(recipe), evaluation=True), {"train": {}, "eval": {}}, {})
+    resolved = with_pinned_teacher(resolve(_without_samples(recipe), evaluation=True))
+    job = job_of(resolved, {"train": {}, "eval": {}}, {})
     return _evaluating_on(job, job.rows, recipe, None), [Target(name, None)]
 
 

@@ -124,7 +124,7 @@ class Trainer:
     def _train(self) -> None:
         self._evaluate_if(self.step == 0 or self._is_due(self.recipe.eval.every))
         feed = self.feed
-        if not self.recipe.rewards:
+        if not self.job.feed.generates:
             feed = Prefetching(feed, self.executor, self.job.steps)
         steps = train_steps(
             feed,

@@ -13,6 +13,7 @@ from pydantic import (
 
 from tunery.settings.base import Fraction, Function, Many, Section, Text
 from tunery.settings.data import Data, Reading, Source
+from tunery.settings.distill import Teaching
 from tunery.settings.evaluating import Evaluating, Every, Generating
 from tunery.settings.hardware import Hardware
 from tunery.settings.methods import MethodName
@@ -39,7 +40,7 @@ class Save(Section):
     """How many of the latest checkpoints stay. The best one stays too."""
 
 
-class Training(Data, ModelSource):
+class Training(Teaching, Data, ModelSource):
     method: Always[OfModel[MethodName | None]] = None
     """What kind of training. Default: chosen from the data."""
     out: InTraining[OfLearning[Text | None]] = None

@@ -81,7 +81,7 @@ class DataFeed:
             raise DataError(f"{empty[0]} has no examples to train on. Remove it from data.")
         if weights and (missing := [name for name in sets if name not in weights]):
             raise SettingError(f"data: {missing[0]} has no weight. Give every source a weight, or none.")
-        self._sets = list(sets.items())
+        self.sets, self._sets = sets, list(sets.items())
         self._batch_size, self._seed, self._shuffle = batch_size, seed, shuffle
         sizes = [len(examples) for examples in sets.values()]
         self._shares = _share_out(sum(sizes), [weights[name] for name in sets]) if weights else sizes

@@ -5,6 +5,7 @@ found with the loss, in the logits' place, and the backward pass is matmuls alon
 of that size: it takes the slope on to the hidden states at once.
 """
 
+from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
 
@@ -17,7 +18,7 @@ from tunery.models.kernels.compiling import compiled, of_any_size
 
 KEPT_CHUNKS = 4
 """How many chunks' slopes a head that trains keeps for the backward pass. The rest are computed again."""
-_LIFT = 1024.0
+LIFT = 1024.0
 """Slopes are kept times this, as fp16 would lose the many tiny probabilities."""
 
 
@@ -49,8 +50,13 @@ class ChunkedHead:
     ) -> Tensor:
         """[targets]: the log-probability of each label under `squash(hidden @ weight.T)`."""
         spare = round_up(max(1, len(labels)), ROW_STEP) - len(labels)
-        padded = functional.pad(hidden, (0, 0, 0, spare)), weight, functional.pad(labels, (0, spare))
-        return _Logprobs.apply(*padded, squash, self, torch.is_grad_enabled(), gradient)[: len(labels)]
+        hidden, padded = functional.pad(hidden, (0, 0, 0, spare)), functional.pad(labels, (0, spare))
+
+        def judge(rows: Tensor, weight: Tensor, targets: slice) -> tuple[Tensor, Tensor]:
+            return self.judge(rows, weight, padded[targets], squash)
+
+        chunks = self.chunks(len(hidden), len(weight))
+        return Judged.apply(hidden, weight, judge, chunks, torch.is_grad_enabled(), gradient)[: len(labels)]
 
     def chunks(self, count: int, vocabulary: int) -> list[slice]:
         chunks = -(-count * vocabulary // self.chunk_logits)
@@ -70,7 +76,7 @@ def _judge(raw: Tensor, labels: Tensor, squash: Squash) -> tuple[Tensor, Tensor]
     top = logits.amax(1, keepdim=True)
     total = (logits - top).exp().sum(1, keepdim=True).log() + top
     wanted = torch.arange(raw.shape[1], device=raw.device) == labels[:, None]
-    slopes = (wanted.float() - (logits - total).exp()) * (squash.slope(logits) * _LIFT)
+    slopes = (wanted.float() - (logits - total).exp()) * (squash.slope(logits) * LIFT)
     return (logits.gather(1, labels[:, None]) - total)[:, 0], slopes.to(raw.dtype)
 
 
@@ -80,7 +86,7 @@ def _judge_in_place(raw: Tensor, labels: Tensor, squash: Squash) -> Tensor:
     logprobs = logits.log_softmax(1, dtype=torch.float32)
     picked = logprobs.gather(1, labels[:, None])
     errors = logprobs.exp_().scatter_(1, labels[:, None], picked.expm1())
-    torch.mul(errors, squash.slope(logits) * -_LIFT, out=raw)
+    torch.mul(errors, squash.slope(logits) * -LIFT, out=raw)
     return picked[:, 0]
 
 
@@ -98,44 +104,45 @@ def _add_product(total: Tensor, left: Tensor, right: Tensor) -> None:
         total.add_(left @ right)
 
 
-class _Logprobs(torch.autograd.Function):
+class Judged(torch.autograd.Function):
+    """A number for each target. `judge` gives a chunk's numbers, and `LIFT` times their slopes."""
+
     @staticmethod
     def forward(
         ctx: Any,
         hidden: Tensor,
         weight: Tensor,
-        labels: Tensor,
-        squash: Squash,
-        head: ChunkedHead,
+        judge: Callable[[Tensor, Tensor, slice], tuple[Tensor, Tensor]],
+        chunks: list[slice],
         grad: bool,
         gradient: Tensor | None,
     ) -> Tensor:
-        trained, chunks = ctx.needs_input_grad[1], head.chunks(len(labels), len(weight))
+        trained = ctx.needs_input_grad[1]
         hidden, weight, ctx.gradient = hidden.detach(), weight.detach(), gradient
-        logprobs, directions, kept = [], [], []
+        values, directions, kept = [], [], []
         for number, chunk in enumerate(chunks):
-            found, slopes = head.judge(hidden[chunk], weight, labels[chunk], squash)
-            logprobs.append(found)
+            found, slopes = judge(hidden[chunk], weight, chunk)
+            values.append(found)
             directions += [slopes @ weight] if grad else []
             kept.append(slopes if grad and trained and number < KEPT_CHUNKS else None)
             del slopes  # before the next chunk's are made
         if grad:
-            ctx.save_for_backward(hidden, weight, labels, torch.cat(directions), *kept)
-            ctx.squash, ctx.head, ctx.chunks = squash, head, chunks
-        return torch.cat(logprobs)
+            ctx.save_for_backward(hidden, weight, torch.cat(directions), *kept)
+            ctx.judge, ctx.chunks = judge, chunks
+        return torch.cat(values)
 
     @staticmethod
     @torch.autograd.function.once_differentiable
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
-        hidden, weight, labels, directions, *kept = ctx.saved_tensors
+        hidden, weight, directions, *kept = ctx.saved_tensors
         grad_weight = None
         if ctx.needs_input_grad[1]:
             total = ctx.gradient
             if total is None:
                 total = grad_weight = torch.zeros_like(weight)
-            scaled = (hidden * (grad[:, None] / _LIFT)).to(hidden.dtype)
+            scaled = (hidden * (grad[:, None] / LIFT)).to(hidden.dtype)
             for chunk, slopes in zip(ctx.chunks, kept, strict=True):
                 if slopes is None:
-                    slopes = ctx.head.judge(hidden[chunk], weight, labels[chunk], ctx.squash)[1]
+                    slopes = ctx.judge(hidden[chunk], weight, chunk)[1]
                 _add_product(total, slopes.T, scaled[chunk])
-        return (directions * (grad[:, None] / _LIFT)).to(hidden.dtype), grad_weight, *[None] * 5
+        return (directions * (grad[:, None] / LIFT)).to(hidden.dtype), grad_weight, *[None] * 4
