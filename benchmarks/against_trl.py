@@ -1,4 +1,4 @@
-"""What the GRPO and DPO benchmarks share. Each gives `recipe(job)` and `trl_trainer(job, model, args)`."""
+"""What the benchmarks against TRL share. Each gives `recipe(job)` and `trl_trainer(job, model, args)`."""
 
 import argparse
 import json
@@ -45,7 +45,7 @@ def run_trl(trl_trainer, job: dict, micro_batch: int, attention: str) -> None:
             "report_to": "none",
         }
         trainer = trl_trainer(job, model, arguments)
-        if trainer.ref_model is not None:  # frozen, so it needs no float32 copy; tunery's has none either
+        if getattr(trainer, "ref_model", None):  # frozen, so it needs no float32 copy; nor has tunery's
             for parameter in trainer.ref_model.parameters():
                 parameter.data = parameter.data.to(device.dtype)
         trainer.add_callback(timer)
@@ -54,10 +54,10 @@ def run_trl(trl_trainer, job: dict, micro_batch: int, attention: str) -> None:
     report(loss=timer.losses, seconds=timer.seconds, length=lengths)
 
 
-def main(script: str, parser: argparse.ArgumentParser, unit: str, recipe, trl_trainer) -> None:
+def main(script: str, parser: argparse.ArgumentParser, unit: str, recipe, trl_trainer, steps=4) -> None:
     """`parser` has the job's own options, `--batch-size` and `--micro-batches` among them."""
     parser.add_argument("--model", default=MODEL)
-    parser.add_argument("--steps", type=int, default=4)
+    parser.add_argument("--steps", type=int, default=steps)
     parser.add_argument("--attention", nargs="+", default=["sdpa", "eager"], help="for TRL to try")
     parser.add_argument("--side", type=json.loads, help=argparse.SUPPRESS)
     job = vars(parser.parse_args())

@@ -40,6 +40,7 @@ def home(tiny, tmp_path_factory):
     labels = {"id2label": {0: "NEGATIVE", 1: "POSITIVE"}}
     for name, model in {
         CHAT: tiny(),
+        "HuggingFaceTB/SmolLM2-360M-Instruct": tiny("qwen"),
         "distilbert/distilgpt2": tiny("gpt2", n_layer=6),
         "google-bert/bert-base-cased": tiny("bert"),
         "google-t5/t5-small": tiny("t5"),

@@ -49,7 +49,7 @@ def find_teacher(job: Resolved) -> FoundTeacher:
     assert name
     if job.recipe.method != "distill":
         raise SettingError(
-            f"teacher: {job.recipe.method} does not use one. Give --method distill, or leave out the teacher. "
+            f"teacher: {job.recipe.method} does not use one. Give --method distill, or no teacher. "
             "`tunery eval RUN --teacher TEACHER` compares any run with a teacher."
         )
     of_folder = bool(pin and pin.startswith(_DIGEST))

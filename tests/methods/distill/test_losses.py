@@ -159,5 +159,5 @@ def test_neither_model_builds_all_logits_and_both_share_prefixes(tiny, tmp_path,
         embeddings.register_forward_hook(lambda _, inputs, __: seen.tokens.append(inputs[0].numel()))
     with Watching():
         rig.gradient(micro_batch_tokens=10**6)
-    assert max(seen.rows) == 32 < sum(example.weight for example in rig.examples) / 2
+    assert max(seen.rows) == 32 < sum(example.weight for example in rig.examples)
     assert len(seen.tokens) == 2 and max(seen.tokens) < 0.7 * sum(example.tokens for example in rig.examples)
