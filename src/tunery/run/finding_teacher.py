@@ -15,7 +15,7 @@ from tunery.methods.distill.distill import is_decoder
 from tunery.methods.method import Resolved
 from tunery.models.loading.locating import ModelRef
 from tunery.models.loading.pretrained import load_config, load_tokenizer, position_limit
-from tunery.run.resolving import find_model
+from tunery.run.resolving import R, find_model
 
 _DIGEST = "sha256:"
 """What a `teacher_revision` starts with if it pins a folder."""
@@ -83,11 +83,11 @@ def _refuse_other_tokens(job: Resolved, teacher: Tokenizer) -> None:
         f"compared: id {at} is {its} for the teacher and {mine} for the student. "
         f"{'Leave out new_tokens and eos_token' if added else 'Choose a teacher with the same tokenizer'}, "
         f"or have this one write the answers:\n  tunery predict {name} --data {file} --to answers.jsonl\n"
-        "Then train on answers.jsonl with --method sft --columns.completion prediction, and no teacher."
+        "Then train on answers.jsonl with --method sft and no teacher."
     )
 
 
-def with_pinned_teacher(job: Resolved) -> Resolved:
+def with_pinned_teacher(job: R) -> R:
     """For a new job. Its rows must also fit the teacher's positions."""
     recipe = job.recipe
     if not recipe.teacher:

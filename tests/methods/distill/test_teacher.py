@@ -39,6 +39,7 @@ ASKED = [said("user", "Say red"), said("assistant", "red"), said("user", "Say bl
         ([{"q": "a"}, {"q": "c", "ref": "d"}], {"columns": {"prompt": "q", "completion": "ref"}}, [1, 0]),
         ([{"q": "a", "a": "b", "why": "c"}], {"columns": {"reasoning": "why"}}, [0]),
         ([{"text": "red cat"}], {}, [0]),
+        ([{"messages": ASKED, "prediction": "blue"}], {}, [0]),
         ([{"question": "a", "answer": 0}], {}, [0]),
         ([{"question": "a", "answer": "b"}], {"on_policy": True}, [1]),
     ],
@@ -98,6 +99,7 @@ def test_a_resume_takes_a_moved_teacher_and_refuses_a_changed_one(settings, tiny
     run = tunery.train(**settings, callbacks=[stop_at(1)], out=tmp_path / "run")
     moved = teacher.rename(tmp_path / "moved")
     assert tunery.export(run.path, to=tmp_path / "export").is_dir()
+    assert tunery.predict(run.path, chat_rows(1), tmp_path / "answers.jsonl").is_file()
     shutil.copytree(tiny("gemma", **WIDER, initializer_range=0.2), teacher)
     with pytest.raises(ModelError, match="has changed or is another"):
         tunery.resume(run.path)

@@ -13,6 +13,7 @@ from tunery.data.rows import Detected, Kept, Malformed, Row
 from tunery.data.schema.columns import Columns
 from tunery.data.schema.keys import is_empty
 from tunery.data.schema.messages import RowError
+from tunery.data.schema.predicted import with_prediction
 from tunery.data.schema.shapes import ROLES
 from tunery.data.store.prepare import Chunk, Outcome, overlapped
 from tunery.settings.data import Source
@@ -37,6 +38,7 @@ class _Prompts(PromptEncoder):
         try:
             if (fields := self._fields(row)) is None:
                 return False
+            fields = with_prediction(fields, self._all_roles)
             cells, roles = self._cells(fields), self._all_roles.match(fields)
             answers = (fields[name] for role in _ANSWERS for name in roles.get(role, ()))
             if cells.get("messages") is None and not all(map(is_empty, answers)):
