@@ -12,7 +12,7 @@ from tunery.core.errors import ModelError, SettingError
 from tunery.core.types import Tokenizer
 from tunery.data.chat.tokenizer import has_own_template, prepare_tokenizer
 from tunery.methods.distill.distill import is_decoder
-from tunery.methods.method import Resolved
+from tunery.methods.method import Companion, Resolved
 from tunery.models.loading.locating import ModelRef
 from tunery.models.loading.pretrained import load_config, load_tokenizer, position_limit
 from tunery.run.resolving import R, find_model
@@ -104,4 +104,5 @@ def with_pinned_teacher(job: R) -> R:
         if job.asked and job.asked.max_length:
             warn(f"max_length is {recipe.max_length}, but the teacher has only {found.positions} positions.")
         job = job.with_settings(max_length=found.positions)
-    return job.with_settings(teacher=found.ref.name, teacher_revision=found.revision)
+    job = job.with_settings(teacher=found.ref.name, teacher_revision=found.revision)
+    return job.beside(Companion("teacher", found.ref))

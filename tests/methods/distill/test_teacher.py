@@ -119,6 +119,13 @@ def test_a_teacher_that_fails_the_guard_runs_padded_and_its_pass_is_planned_for(
 
 
 @pytest.mark.slow
+def test_a_forecast_counts_the_teacher_and_the_sampling(settings, tiny, tmp_path):
+    mixed = settings | CASES["distill-mixed-lora"](tiny, tmp_path) | {"teacher": tiny(intermediate_size=4096)}
+    found = tunery.plan(**mixed)
+    assert found["memory"]["frozen models"] > 2 * 3 * 4096 * 32 * 4 and "sampling" in found["time"]
+
+
+@pytest.mark.slow
 @pytest.mark.parametrize("name", ["distill", "distill-on-policy"])
 def test_a_student_comes_closer_to_a_run_that_teaches_it(name, tiny, tmp_path):
     common = {**EXACT, "batch_size": 8, "lr": 3e-3, "steps": 20, "system": "red cat sings"}
