@@ -14,7 +14,6 @@ from tunery.evaluation.evaluator import Evaluator
 from tunery.models.loading.quantized import is_stored_in_4_bits
 from tunery.run.forecast.estimate import Estimator, count_tokens
 from tunery.run.job import Job, new_job
-from tunery.run.workload import writes_its_examples
 from tunery.settings.loading import make_recipe, merge, read_yaml
 from tunery.settings.model import Lora
 from tunery.settings.recipe import Recipe
@@ -108,7 +107,7 @@ def _grounds(job: Job, devices: Description) -> list[str]:
     grounds = [f"Matmuls at {flops} and memory at {rates.memory / 1e9:.0f} GB/s on each device, {source}."]
     if devices.count > 1:
         grounds.append(f"{rates.link / 1e9:.0f} GB/s between devices, which is assumed.")
-    if writes_its_examples(job) or job.recipe.eval.metrics:
+    if job.feed.generates or job.recipe.eval.metrics:
         grounds.append(
             f"Answers of {job.recipe.max_new_tokens} tokens; at the low end, of a quarter of that."
         )
