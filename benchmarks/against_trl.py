@@ -54,10 +54,10 @@ def run_trl(trl_trainer, job: dict, micro_batch: int, attention: str) -> None:
     report(loss=timer.losses, seconds=timer.seconds, length=lengths)
 
 
-def main(script: str, parser: argparse.ArgumentParser, unit: str, recipe, trl_trainer, steps=4) -> None:
+def main(script: str, parser: argparse.ArgumentParser, unit: str, recipe, trl_trainer) -> None:
     """`parser` has the job's own options, `--batch-size` and `--micro-batches` among them."""
     parser.add_argument("--model", default=MODEL)
-    parser.add_argument("--steps", type=int, default=steps)
+    parser.add_argument("--steps", type=int, default=parser.get_default("steps") or 4)
     parser.add_argument("--attention", nargs="+", default=["sdpa", "eager"], help="for TRL to try")
     parser.add_argument("--side", type=json.loads, help=argparse.SUPPRESS)
     job = vars(parser.parse_args())

@@ -49,4 +49,5 @@ if __name__ == "__main__":
     parser.add_argument("--batch-size", type=int, default=8)
     parser.add_argument("--max-new-tokens", type=int, default=32)
     parser.add_argument("--micro-batches", type=int, nargs="+", default=[4, 8], help="for TRL to try")
-    main(__file__, parser, "answers", recipe, trl_trainer, steps=6)
+    parser.set_defaults(steps=6)
+    main(__file__, parser, "answers", recipe, trl_trainer)
