@@ -114,6 +114,16 @@ def test_each_evaluation_takes_time(tiny, alone):
     assert often["time"]["evaluation"] == pytest.approx(11 / 2 * twice["time"]["evaluation"], rel=0.1)
 
 
+def test_a_frozen_tower_reads_each_image_once_and_a_trained_one_every_time(
+    tiny, tmp_path, alone, monkeypatch
+):
+    monkeypatch.setattr(described, "_flops", lambda *_: 1e6)
+    settings = CASES["images-dpo"](tiny, tmp_path) | {"batch_size": 6}
+    ways = ({"epochs": 1}, {"epochs": 4}, {"epochs": 4, "train_vision": True})
+    once, again, trained = (tunery.plan(**settings, **way)["time"]["images"] for way in ways)
+    assert 0 < once == again < trained / 2
+
+
 def test_frozen_models_are_counted_and_lora_needs_no_reference(tiny, tmp_path):
     found = tunery.plan(**CASES["ppo"](tiny, tmp_path) | {"method": "nlpo", "batch_size": 4, "on": "L4"})
     assert found["memory"]["frozen models"] == 2 * 2 * found["weights"]

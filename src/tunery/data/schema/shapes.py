@@ -8,6 +8,7 @@ from typing import Any
 
 from tunery.core.errors import DataError
 from tunery.data.rows import Row
+from tunery.data.schema import images
 from tunery.data.schema.chats import is_messages, read_messages
 from tunery.data.schema.columns import Cells, Columns, assignment, flags, listing, names_in
 from tunery.data.schema.conversation import (
@@ -54,13 +55,14 @@ ROLES = {
     "system": ("system", "system_prompt", "system_instruction", "systeminstruction"),
     "tools": ("tools", "functions"),
     "chat_template_kwargs": ("chat_template_kwargs",),
+    "images": images.COLUMNS,
     "desirable": ("desirable", "kto_tag", "thumbs_up", "thumbs", "label"),
     "text": ("text", "content", "document"),
     "labels": ("labels",),
     "mask": ("completion_mask", "assistant_masks", "loss_mask", "mask"),
     "attention_mask": ("attention_mask",),
 }
-_CHAT = ("system", "tools", "chat_template_kwargs", "desirable")
+_CHAT = ("system", "tools", "chat_template_kwargs", "images", "desirable")
 # Each shape's required and optional roles. The first that fits wins.
 _SHAPES = {
     "input_ids": (("input_ids",), ("labels", "mask", "attention_mask")),
@@ -73,6 +75,9 @@ _SHAPES = {
 _TARGETS = {"label", "labels", "category", "class", "intent", "sentiment", "summary", *ROLES["completion"]}
 _THUMBS = dict.fromkeys(("up", "thumbs_up", "desirable", "👍"), True)
 _THUMBS |= dict.fromkeys(("down", "thumbs_down", "undesirable", "👎", "-1"), False)
+_THUMBS |= dict.fromkeys(("thumbs up", "thumbs-up", "good", "like", "y", "t", "+1"), True)
+_THUMBS |= dict.fromkeys(("thumbs down", "thumbs-down", "bad", "dislike", "n", "f", "-1.0"), False)
+EVERY_COLUMN = "**"
 
 
 @dataclass(frozen=True)
@@ -99,7 +104,9 @@ def verdict(value: object) -> bool | None:
 class Shapes:
     """Reads one source's rows. `detect` settles one shape, so that a broken row cannot pass for another."""
 
-    def __init__(self, reading: Reading) -> None:
+    def __init__(self, reading: Reading, passed_on: Collection[str] = ()) -> None:
+        """The columns that are `passed_on` to a user's loss are not unused."""
+        self._passed_on = set(passed_on)
         self.format = Format(reading)
         self._columns = Columns(ROLES, reading.columns)
         self._system = reading.system
@@ -139,13 +146,15 @@ class Shapes:
         cells = self._cells(row, shape)
         values = [cells.need(role, column) for role, column in shape.required]
         required, optional = _SHAPES[shape.kind]
-        if len(row) > len(required):
-            note_unused(row, cells.columns(required + optional), self._announced)
+        if len(row) > len(required) and EVERY_COLUMN not in self._passed_on:
+            note_unused(row, cells.columns(required + optional) | self._passed_on, self._announced)
+        if shape.kind in ("text", "input_ids"):
+            images.refuse_without_chat(cells)
         if shape.kind == "text":
             return [as_text(values[0], cells.name("text"))]
         if shape.kind == "input_ids":
             return [_pretokenized(cells)]
-        refuse_media(row)
+        refuse_media(row, but=cells.columns(["images"]))
         self._drop_if_bad(cells)
         if shape.kind == "messages":
             return [conversation(read_messages(values[0], cells.name("messages")), cells, self._system)]
@@ -207,7 +216,7 @@ class Shapes:
             "text": "text",
         }[shape.kind]
         taken = {fold(name) for columns in used.values() for name in columns}
-        unused = [name for name in names if fold(name) not in taken]
+        unused = [n for n in names if fold(n) not in taken and self._passed_on.isdisjoint((n, EVERY_COLUMN))]
         return f"{title} ({assignment(used)}" + (f"; not used: {listing(unused)})" if unused else ")")
 
     def _no_shape(self, names: list[str]) -> str:

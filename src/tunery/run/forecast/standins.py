@@ -23,6 +23,7 @@ from tunery.models.networks.network import Network
 from tunery.models.weights.freezing import freeze
 from tunery.models.weights.masters import Weights
 from tunery.run.job import Job
+from tunery.run.seeing import sight
 from tunery.run.stages import Stages
 
 _FOUR_BITS = 0.5 + 4 / 64
@@ -40,13 +41,15 @@ def hollow_network(job: Job, device: DescribedDevice) -> Network:
         from tunery.models.loading.lora import add_lora  # peft takes a second to import
 
         with torch.device("meta"), no_init_weights():
-            model = add_lora(model, recipe.lora, job.network.lora_task, job.base or ModelRef(""), [])
+            model = add_lora(
+                model, recipe.lora, job.network.lora_task, job.base or ModelRef(""), [], sight=sight(job)
+            )
     fill_hollow(model, device.dtype)
     network = job.network(model, device).train()
     network.share_prefixes = recipe.share_prefixes
     if job.balanced and isinstance(network, CausalNetwork):
         network.trim = False
-    freeze(model, recipe)
+    freeze(model, recipe, sight(job))
     for layer, forward in grouped_forwards(model).items():
         install(layer, forward, traced=True)
     return network
