@@ -151,7 +151,9 @@ def prepare_eval(job: Resolved, sources: Mapping[str, Opened], train: Stores, sc
 
 
 def _store(job: Resolved, rows: Opened, evaluation: bool = False) -> Store:
-    takes_images = issubclass(job.network, CausalNetwork) and not job.method.running_text
+    takes_images = issubclass(job.network, CausalNetwork) and not (
+        job.method.running_text or job.recipe.teacher
+    )
     if not takes_images and find_processor(job.tokenizer) and has_images(rows, _GLANCE):
         raise _unseen(job, rows.name)
     store = prepare(rows, job.method.encoder(job, rows, evaluation), bad_rows=job.recipe.bad_rows)

@@ -170,6 +170,6 @@ def anchored(value: Any, key: str = "") -> Any:
         return {name: anchored(item) for name, item in value.items()}
     if isinstance(value, str) and not value.startswith(LIVE):
         file, name = value.rsplit(":", 1) if is_reference(value) else (value, None)
-        if (name or key in ("path", "template", "tokenizer")) and Path(file).expanduser().exists():
+        if (name or key in ("path", "template", "tokenizer", "teacher")) and Path(file).expanduser().exists():
             return str(Path(file).expanduser().absolute()) + (f":{name}" if name else "")
     return value

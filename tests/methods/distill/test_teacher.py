@@ -106,6 +106,7 @@ def test_a_resume_takes_a_moved_teacher_and_refuses_a_changed_one(settings, tiny
     with pytest.raises(SettingError, match="teacher_revision cannot change"):
         tunery.resume(run.path, teacher_revision=None)
     assert len(losses(tunery.resume(run.path, teacher=moved))) == 2
+    assert tunery.train(**settings | {"teacher": moved}, out=run.path, resume=True).model.is_dir()
 
 
 def test_a_teacher_that_fails_the_guard_runs_padded_and_its_pass_is_planned_for(settings, tiny):

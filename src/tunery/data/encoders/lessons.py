@@ -4,12 +4,12 @@ import json
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
 from itertools import chain
+from pathlib import Path
 
-from tunery.core.errors import DataError
 from tunery.core.types import Tokenizer
 from tunery.data.encoders.prompts import PromptEncoder
 from tunery.data.encoders.supervised import SupervisedEncoder
-from tunery.data.rows import Detected, Kept, Malformed, Row
+from tunery.data.rows import Detected, Malformed, Row
 from tunery.data.schema.columns import Columns
 from tunery.data.schema.keys import is_empty
 from tunery.data.schema.messages import RowError
@@ -63,6 +63,9 @@ class LessonEncoder:
     def fingerprint(self) -> str:
         return json.dumps([self._answers.fingerprint(), self._prompts.fingerprint(), self._on_policy])
 
+    def receive(self, files: Sequence[str], folder: Path) -> None:
+        """It takes no images."""
+
     def _is_prompt(self, row: Row | Malformed) -> bool:
         return self._on_policy or self._prompts.is_bare(row)
 
@@ -78,7 +81,7 @@ class LessonEncoder:
         found = self._answers.detect(answered)
         return replace(found, shape=f"{found.shape}; and bare prompts, for the student to answer")
 
-    def stream(self, chunks: Iterator[Chunk]) -> Iterator[Outcome]:
+    def stream(self, chunks: Iterator[Chunk], images: object = None) -> Iterator[Outcome]:
         return chain.from_iterable(overlapped(self._encode, chunks))
 
     def _encode(self, rows: Chunk) -> list[Outcome]:
@@ -88,11 +91,4 @@ class LessonEncoder:
             for encoder, kind in ((self._answers, False), (self._prompts, True))
             if kind in kinds
         }
-        outcomes = [next(made[kind]) for kind in kinds]
-        for kept in outcomes:
-            if isinstance(kept, Kept) and any((part.ids < 0).any() for part in kept.example.parts):
-                raise DataError(
-                    f"{kept.file}:{kept.line}: this row has an image, and distill compares models on text "
-                    "only. Have the teacher write the answers with `tunery predict`, and train with sft."
-                )
-        return outcomes
+        return [next(made[kind]) for kind in kinds]
