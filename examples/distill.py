@@ -45,7 +45,7 @@ def teachers_answers(rows: list[dict], file: Path) -> list[dict]:
     """Those that were cut off are left out, as they would teach sft to stop in mid-sentence."""
     tunery.predict(options.teacher, data=rows, to=file, **COMMON)
     written = map(json.loads, file.read_text(encoding="utf-8").splitlines())
-    ended = (row for row in written if row["prediction"].endswith((".", "?", "!", '"')))
+    ended = (row for row in written if "prediction_note" not in row)
     return [{"prompt": row["prompt"], "completion": row["prediction"]} for row in ended]
 
 
@@ -72,7 +72,7 @@ parser.add_argument("--test-prompts", type=int, default=24)
 parser.add_argument("--lr", type=float, default=5e-5)
 parser.add_argument("--out", type=Path, help="a folder that keeps the runs")
 options = parser.parse_args()
-COMMON = {"precision": "fp32", "max_new_tokens": 40}
+COMMON = {"precision": "fp32", "max_new_tokens": 48}
 topics = [topic.strip() for topic in TOPICS.split(",")]
 rows, test = prompts(topics[:-TEST_TOPICS]), prompts(topics[-TEST_TOPICS:])[: options.test_prompts]
 
