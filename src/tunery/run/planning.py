@@ -62,7 +62,7 @@ def climb(job: Job, stages: Stages, weights: Weights, plan: Plan) -> Plan:
     if stages.compiling and network.backend.packed:
         stages.compile(plan.largest)
         plan = _planned(job, stages, weights)
-    often = bool(recipe.rewards or recipe.eval.metrics)
+    often = bool(job.feed.generates or recipe.eval.metrics)
     if often or (job.sets["eval"] and not weights.gathered_bytes):
         with weights.gathered():
             stages.decoding(compiled=often, captured=may_capture)
@@ -75,7 +75,9 @@ def climb(job: Job, stages: Stages, weights: Weights, plan: Plan) -> Plan:
 
 def _planned(job: Job, stages: Stages, weights: Weights) -> Plan:
     network, longest = stages.network, job.feed.largest(job.longest)
-    make = partial(make_plan, network, weights, job.recipe, sample=_grown(job, 1), longest=longest)
+    make = partial(
+        make_plan, network, weights, job.recipe, sample=_grown(job, 1), longest=longest, teacher=job.teacher
+    )
     with weights.as_in_a_pass():
         plan = _with_images(job, network, stages.saved(), make) if job.album else make(stages.saved())
     return replace(plan, micro_batch_tokens=min(network.device.team.gather(plan.micro_batch_tokens)))
@@ -97,7 +99,7 @@ def _with_images(job: Job, network: Network, text: Saved, make: Callable[[Saved]
 
 def capture_ahead(job: Job, executor: Executor) -> None:
     """The shapes of the first steps, the largest first, so that the others fit into its memory."""
-    steps = 1 if job.recipe.rewards else min(job.steps, _STEPS_CAPTURED_AHEAD)  # rollouts are not known yet
+    steps = 1 if job.feed.generates else min(job.steps, _STEPS_CAPTURED_AHEAD)  # rollouts are not known yet
     shares = (executor.own(_grown(job, step + 1)) for step in range(steps))
     batches = [batch for share in shares for _, batch in executor.batches(share)]
 
@@ -129,10 +131,11 @@ def _with_sampling(job: Job, network: Network, plan: Plan) -> Plan:
     held = plan.activations(plan.largest, 0) if network.backend.captured else 0
     if network.decoder:
         network.sampling_bytes = max(1.0, plan.room - held)
-    if not (recipe.rewards or recipe.eval.metrics) or not job.method.scores(job).answer_text:
+    if not (job.feed.generates or recipe.eval.metrics) or not job.method.scores(job).answer_text:
         return plan  # at most it writes a few samples
     most, group = decoded_rows(network), recipe.rollout.group or 1
-    rows = min(most, recipe.rollout.size or max(map(len, job.sets["eval"].values()), default=1))
+    asked = [recipe.batch_size if job.feed.generates else 1, *map(len, job.sets["eval"].values())]
+    rows = min(most, recipe.rollout.size or max(asked))
     cache = decoding_bytes(network, rows, -(-rows // group), job.longest.tokens, recipe.max_new_tokens)
     if network.sampling_bytes:
         copies = 0 if recipe.quantize else merged_bytes(network)

@@ -13,6 +13,7 @@ from tunery.data.readers import Opened, open_source
 from tunery.methods.method import Stores
 from tunery.metrics import check_metrics
 from tunery.run.base import moved_base
+from tunery.run.finding_teacher import with_pinned_teacher
 from tunery.run.job import Job, job_of, named, prepare_eval, reopen_job, warn_of_unused_changes
 from tunery.run.live import borrowed
 from tunery.run.resolving import resolve, within_positions
@@ -23,6 +24,7 @@ from tunery.settings.evaluating import Evaluating
 from tunery.settings.hardware import Hardware
 from tunery.settings.loading import LIVE, make_recipe, make_settings, merge
 from tunery.settings.recipe import Recipe
+from tunery.settings.rl import Rollout
 from tunery.settings.scopes import Scope, keys
 from tunery.storage.damage import damage
 from tunery.storage.folder import Run, is_run
@@ -101,7 +103,7 @@ def new_sources(data: object, recipe: Recipe) -> list[Source]:
 
 def open_run(run: Run, checkpoint: str | int, settings: dict[str, Any]) -> tuple[Job, list[Target]]:
     data, limit = take_data(settings)
-    job, before, recipe = reopen_run(run, settings)
+    job, before, recipe = reopen_run(run, settings, **_as_student(settings))
     if data is not None:
         rows = [open_source(source, evaluation=True) for source in new_sources(data, recipe)]
         job = _evaluating_on(for_new_rows(job, recipe, settings), rows, recipe, before)
@@ -119,6 +121,14 @@ def open_run(run: Run, checkpoint: str | int, settings: dict[str, Any]) -> tuple
     return job.with_settings(seed=recipe.seed), targets_of(run, job, checkpoint)
 
 
+def _as_student(settings: Mapping[str, Any]) -> dict[str, object]:
+    """With a teacher, a run is scored as its student, however it was trained."""
+    if not settings.get("teacher"):
+        return {}
+    pin = settings.get("teacher_revision")
+    return {"method": "distill", "teacher_revision": pin, "rewards": [], "rollout": Rollout()}
+
+
 def targets_of(run: Run, job: Job, checkpoint: str | int) -> list[Target]:
     assert job.base
     if str(checkpoint) == "0":
@@ -133,7 +143,7 @@ def targets_of(run: Run, job: Job, checkpoint: str | int) -> list[Target]:
 
 def open_model(model: object, settings: dict[str, Any]) -> tuple[Job, list[Target]]:
     recipe, target = model_recipe(model, take_data(settings)[0], settings)
-    job = model_job(recipe)
+    job = with_pinned_teacher(model_job(recipe))
     return _evaluating_on(job, job.rows, recipe, None), [target]
 
 
