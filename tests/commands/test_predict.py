@@ -189,6 +189,7 @@ def test_it_goes_on_after_a_kill_unless_something_has_changed(tiny, tmp_path, mo
         ("MODEL --data in.jsonl --to MODEL/out.csv", "into the model"),
         ("MODEL --to out.csv", "--data"),
         ("MODEL --data in.jsonl --to out.csv --top-k 0", "--top-k"),
+        ("MODEL --data.path in.jsonl --to out.csv --top_k 0", "--top-k"),
         ("MODEL --data in.jsonl --to out.csv --columns.prompt ask", "'ask', which is not there"),
         ("MODEL --data in.jsonl --to out.csv --columns.promt prompt", "Did you mean prompt"),
         ("MODEL --data in.jsonl --to out.csv --max-length 2", "No example is left"),
@@ -211,6 +212,19 @@ def test_mistakes_cost_no_file(run, tiny, tmp_path, monkeypatch, capsys, argumen
     assert main(["predict", *arguments.split()]) == 2
     assert message in capsys.readouterr().err
     assert {path: path.read_bytes() for path in tmp_path.iterdir()} == before
+
+
+def test_rows_that_are_edited_meanwhile_get_no_answers_of_others(tiny, tmp_path, monkeypatch):
+    data, load = write_jsonl(tmp_path / "in.jsonl", MANY[:3]), predicting.assemble_for_scoring
+
+    def edit_and_load(*arguments):
+        write_jsonl(data, MANY[1:3])
+        return load(*arguments)
+
+    monkeypatch.setattr(predicting, "assemble_for_scoring", edit_and_load)
+    with pytest.raises(tunery.TuneryError, match="was written to"):
+        tunery.predict(tiny(), data, tmp_path / "out.jsonl", **SHORT)
+    assert not list(tmp_path.glob("out*"))
 
 
 def test_a_result_that_was_edited_is_not_replaced(tiny, tmp_path):

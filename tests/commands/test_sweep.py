@@ -11,6 +11,7 @@ from pathlib import Path
 import numpy as np
 import pytest
 from harness import losses
+from tiny_models import chat_rows, write_jsonl
 
 import tunery
 from tunery.cli.main import main
@@ -70,8 +71,19 @@ def test_runs_are_ranked_past_a_failure_and_only_that_is_tried_again(job, starte
     started.clear()
     assert tunery.sweep(**job, vary={"lr": [0.01, 2, 0.0]})[:2] == rows[:2]
     assert started == [rows[2]["name"]]
-    with pytest.raises(SettingError, match="trained with other warmup"):
-        tunery.sweep(**job, warmup=2, vary={"lr": [0.01]})
+
+
+def test_new_runs_are_not_ranked_with_earlier_ones_of_another_kind(job, started, tmp_path):
+    dev = write_jsonl(tmp_path / "dev.jsonl", chat_rows(2))
+    job |= {"steps": 2, "warmup": 1, "eval": {"data": dev, "samples": 0}}
+    tunery.sweep(**job, vary={"lr": [0.01]})
+    others = [(key, {k: v for k, v in job.items() if k != key}) for key in ("warmup", "steps")]
+    others += [("warmup", job | {"warmup": 2}), ("steps", job | {"steps": 1})]
+    others += [("eval.metrics", job | {"eval.metrics": "exact_match"}), ("eval.data", job)]
+    write_jsonl(dev, chat_rows(3))
+    for key, settings in others:
+        with pytest.raises(SettingError, match=f"trained with other {key}"):
+            tunery.sweep(**settings, vary={"lr": [0.01, 0.02]})
 
 
 def test_hopeless_runs_stop_and_the_winner_is_the_run_it_would_be_alone(job, started, tmp_path):
@@ -146,6 +158,13 @@ def test_commas_inside_brackets_and_quotes_part_nothing():
 def test_a_run_folder_is_no_place_for_a_sweep(job, run):
     with pytest.raises(StorageError, match="holds a run"):
         tunery.sweep(**job | {"out": run.path}, vary={"lr": [1e-3]})
+
+
+@pytest.mark.parametrize("name", ["report.html", "sweep.json"])
+def test_a_sweep_replaces_no_file_of_the_users(job, tmp_path, capsys, name):
+    (tmp_path / name).write_text('{"mine": 1}')
+    assert main(["sweep", *flags(job | {"out": tmp_path}), "--vary=lr=1,2", "--stop_early"]) == 2
+    assert "a folder of its own" in " ".join(capsys.readouterr().err.split())
 
 
 HOOK = """

@@ -80,9 +80,14 @@ def test_a_fork_leaves_its_run_alone_and_outlives_it(job, tmp_path):
         ({"batch_size": 2, "out": tmp_path / "no"}, "batch_size cannot change"),
         ({"out": run.path / "no"}, "is inside"),
         ({"out": other.path}, "holds another run"),
+        ({"out": other.path, "checkpoint": 2, "resume": True}, "not this fork"),
+        ({"out": tmp_path, "overwrite": True}, "which a fork leaves"),
+        ({"out": "", "steps": 4}, "out is empty"),
     ]:
         with pytest.raises(tunery.TuneryError, match=message):
             tunery.resume(run, **wrong)
+    with pytest.raises(StorageError, match="not this fork"):
+        tunery.resume(other, out=run.path, resume=True, steps=4)
     assert contents(run) == before and not (tmp_path / "no").exists()
 
     shutil.rmtree(run)
@@ -115,7 +120,7 @@ def test_a_fork_that_is_killed_as_it_begins_never_goes_on_at_the_old_rate(job, t
     assert len(losses(fork())) == 2
 
 
-def test_one_command_starts_a_run_and_goes_on_with_it(job, tmp_path, monkeypatch):
+def test_one_command_starts_a_run_and_goes_on_with_it(job, tmp_path, monkeypatch, capsys):
     whole = losses(tunery.train(**job | {"out": tmp_path / "whole"}, steps=3))
     monkeypatch.chdir(tmp_path)
     settings = job | {"data": "chats.jsonl", "steps": 3, "max_length": 100_000, "resume": True}
@@ -131,6 +136,10 @@ def test_one_command_starts_a_run_and_goes_on_with_it(job, tmp_path, monkeypatch
     monkeypatch.setattr("tunery.commands.resume.assemble", None)
     assert contents(tunery.train(**settings | {"steps": 4})) == before
     assert contents(tunery.train(run.path / "recipe.yaml", resume=True)) == before
+    assert "has changed" not in capsys.readouterr().err
+    write_jsonl(tmp_path / "chats.jsonl", chat_rows(3))
+    assert contents(tunery.train(**settings | {"steps": 4})) == before
+    assert "has changed" in capsys.readouterr().err
 
 
 @pytest.mark.slow
@@ -204,13 +213,13 @@ def test_a_resume_adds_and_changes_sets_and_the_best_follows(job, tmp_path):
 def test_overwrite_keeps_the_old_run_until_the_new_one_has_its_model(job, tmp_path):
     run = tunery.train(**job, steps=1)
     (run.path / "notes.txt").write_text("mine")
-    inside = shutil.copy(job["data"], run.path)
+    inside = shutil.copy(job["data"], run.path / "examples")
     before, old = contents(run), weights(run)
     settings = job | {"steps": 2, "overwrite": True}
     for wrong, message in [
         ({"model": run.path}, "which the new run reads"),
         ({"data": inside}, "which the new run reads"),
-        ({"eval.data": f"{run.path}/*.jsonl"}, "which the new run reads"),
+        ({"eval.data": f"{run.path}/*/*.jsonl"}, "which the new run reads"),
         ({"lora.targets": "nothing"}, "no layer"),
         ({"resume": True}, "not both"),
     ]:
@@ -227,6 +236,30 @@ def test_overwrite_keeps_the_old_run_until_the_new_one_has_its_model(job, tmp_pa
     tunery.resume(run)
     assert weights(run) != old and not list(run.path.glob("replaced*")) and not run.recipe["overwrite"]
     assert (run.path / "notes.txt").read_text() == "mine"
+
+
+def test_overwrite_deletes_only_what_the_run_made(job, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    (out := Path("sft")).mkdir()  # which is a word in the recipe too
+    job |= {"out": out, "method": "sft", "data": shutil.copy(job["data"], out), "steps": 1, "overwrite": True}
+    for name in ("report.html", "predictions/step-1-mine.jsonl", "dvclive/a", "trackers/a.py"):
+        (out / name).parent.mkdir(exist_ok=True)
+        (out / name).write_text("mine")
+    mine = contents(out)
+    run = tunery.train(**job, eval={"holdout": 0.2, "samples": 0})
+    tunery.evaluate(run)
+    assert main(["report", "sft"]) == 2
+    before = contents(run)
+    with pytest.raises(SettingError, match="no layer"):
+        tunery.train(**job, lora={"targets": "nothing"})
+    for name in ("checkpoints/keep", "model/model.gguf"):
+        (out / name).touch()
+        with pytest.raises(StorageError, match="did not make it"):
+            tunery.train(**job)
+        (out / name).unlink()
+    assert contents(run) == before
+    assert mine.items() <= contents(tunery.train(**job)).items()
+    assert os.listdir(out / "predictions") == ["step-1-mine.jsonl"]  # noqa: PTH208
 
 
 @pytest.mark.parametrize("name", ["model/weights.bin", "run.json"])

@@ -38,7 +38,9 @@ def add_recipe_flags(parser: argparse.ArgumentParser, arguments: Sequence[str], 
             group.add_argument(flag, metavar=metavar, help=shown, **options, **many)  # type: ignore[arg-type]
         known |= {flag, f"--no-{flag[2:]}"}
     for flag in dict.fromkeys(word.partition("=")[0] for word in arguments if re.match(r"--\w", word)):
-        if flag not in known:
+        if "_" in flag and (usual := flag.replace("_", "-")) in own:  # as recipe keys can be spelled
+            parser._option_string_actions[flag] = parser._option_string_actions[usual]
+        elif flag not in known:
             # The name of an evaluation set is the user's own, hyphens and all.
             key = flag[2:] if flag.startswith("--eval.data.") else flag[2:].replace("-", "_")
             group.add_argument(

@@ -104,9 +104,10 @@ def evaluate(options: argparse.Namespace) -> Any:
 def predict(options: argparse.Namespace) -> None:
     """Answer, classify or score every row of a file."""
     from tunery.cli.flags import recipe_values
+    from tunery.settings.loading import merge
 
     own = {key: getattr(options, key) for key in ("to", "checkpoint", "temperature", "top_k")}
-    if "data" not in (settings := recipe_values(options)):
+    if "data" not in (settings := merge({}, recipe_values(options))):
         raise SettingError("Give the rows to predict with --data.")
     _say(f"The predictions are in {tunery.predict(options.target, **own, **settings)}")
 

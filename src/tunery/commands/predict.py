@@ -86,6 +86,7 @@ def _predict_with(command: _Command, team: Team) -> None:
         settings = dict(command.settings)
         named = team.in_turn(lambda: find(run or command.model, checkpoint, settings))
         file = team.lead(lambda: PartialFile(command.to, named.rows.files))
+        stamps = _stamps(named.rows.files)
         # Some templates print the date, and midnight may have passed since the first rows.
         date = settings.get("date") or team.lead(file.began_with).get("date")
         job = team.in_turn(lambda: named.prepared("columns" in settings, date))
@@ -106,10 +107,20 @@ def _predict_with(command: _Command, team: Team) -> None:
         size = chunk_size(team.size, executor.plan.micro_batch_tokens)
         with _progress(done, store.account.rows) as show:
             while chunk := list(islice(rows, size)):
+                if any(team.gather(_stamps(named.rows.files) != stamps)):
+                    raise DataError(
+                        f"{named.rows.name} was written to while it was predicted, so rows could get others' "
+                        f"answers. Give the command again once it is left alone."
+                    )
                 team.lead(partial(file.add, _predicted(predictor, executor, store, chunk)))
                 show(done := done + len(chunk))
 
         team.lead(lambda: _finish(file, predictor))
+
+
+def _stamps(files: Sequence[Path]) -> list[tuple[int, int]]:
+    """The rows are read once for their tokens, and again for their columns."""
+    return [(stat.st_size, stat.st_mtime_ns) for stat in map(Path.stat, filter(Path.exists, files))]
 
 
 def _predicted(predictor: Predictor, executor: Executor, store: Store, rows: Sequence[Fate]) -> list[Added]:

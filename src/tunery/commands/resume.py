@@ -21,7 +21,7 @@ from tunery.run.changing import change
 from tunery.run.checkpoints import final_steps, keep_for_good, tidy
 from tunery.run.claiming import claim_new, claimed, has_begun
 from tunery.run.eval_sets import BEST_ROUND, best_round, keep_sets, rescore, with_sets
-from tunery.run.forking import copy_run
+from tunery.run.forking import copy_run, earlier_fork
 from tunery.run.job import Job, check_rewards, reopen_job, warn_of_changed_data, warn_of_unused_changes
 from tunery.run.launching import launch
 from tunery.run.publishing import rehearse
@@ -51,8 +51,10 @@ def resume(run: str | os.PathLike[str], /, *, checkpoint: str | int | None = Non
             )
     elif out.is_relative_to(run.path.resolve()):
         raise SettingError(f"out: {out} is inside {run.path}, which a fork leaves as it is. Give another.")
+    elif where.overwrite and run.path.resolve().is_relative_to(out):
+        raise SettingError(f"overwrite: {out} holds {run.path}, which a fork leaves as it is. Give another.")
     elif where.resume and has_begun(out):
-        run = Run(out)
+        run = earlier_fork(run, checkpoint, out)
     else:
         asked = change(run, settings)
         recipe = asked.recipe.changed(out=where.out, overwrite=where.overwrite)

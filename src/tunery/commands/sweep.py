@@ -3,6 +3,7 @@
 import math
 import os
 from collections.abc import Iterable, Mapping, Sequence
+from contextlib import suppress
 from dataclasses import replace
 from functools import partial
 from pathlib import Path
@@ -16,14 +17,14 @@ from tunery.devices.accelerators import find_device_type
 from tunery.devices.distributed.apart import side_by_side
 from tunery.devices.distributed.rendezvous import given_place
 from tunery.devices.team import Team
-from tunery.report.page import write_report
+from tunery.report.page import is_report, write_report
 from tunery.run.claiming import claimed
 from tunery.run.sweeps.checking import Entrant, check
 from tunery.run.sweeps.ranking import better_half, has_finished, ranked, scores, steps_done
 from tunery.settings.grid import combinations
 from tunery.settings.hardware import Hardware
 from tunery.settings.recipe import Recipe
-from tunery.storage.folder import as_json, is_run
+from tunery.storage.folder import as_json, is_run, read_json
 from tunery.storage.staging import write_text
 
 _HALVINGS = (0.25, 0.5)
@@ -47,10 +48,7 @@ def sweep(
     """
     grid = combinations(read_settings(recipe, settings), vary)
     folder, devices = grid[0].folder.parent, _devices(grid[0].recipe)
-    if is_run(folder):
-        raise StorageError(
-            f"{folder} holds a run, and a sweep needs a folder of its own. Give another --out."
-        )
+    _refuse_unless_own(folder)
     entrants = check(grid)
     notice(
         f"Sweeping {len(entrants)} runs, {min(devices, len(entrants))} at a time, by {entrants[0].metric}."
@@ -67,6 +65,21 @@ def sweep(
         runs = [Path(row["run"]) for row in rows if not row["error"]]
         write_report(runs, folder / "report.html", ranked_by=entrants[0].metric)
     return rows
+
+
+def _refuse_unless_own(folder: Path) -> None:
+    files = {folder / "report.html": is_report, folder / "sweep.json": _is_table}
+    others = [path.name for path, is_ours in files.items() if path.exists() and not is_ours(path)]
+    if others := ["a run"] * is_run(folder) + others:
+        raise StorageError(
+            f"{folder} holds {others[0]}, and a sweep needs a folder of its own. Give another --out."
+        )
+
+
+def _is_table(path: Path) -> bool:
+    with suppress(OSError, ValueError, LookupError, TypeError):
+        return {"run", "settings", "status", "metric"} <= set(read_json(path)[0])
+    return False
 
 
 def _devices(settings: Hardware) -> int:

@@ -15,7 +15,7 @@ from tunery.run import records
 from tunery.run.assembly import assemble
 from tunery.run.changing import is_finished, restart
 from tunery.run.claiming import claim_new, has_begun
-from tunery.run.job import prepare_job
+from tunery.run.job import prepare_job, reopen_job, warn_of_changed_data
 from tunery.run.launching import launch, refuse_unless_alike
 from tunery.run.publishing import hand_back, rehearse
 from tunery.run.quantized import with_stored_quantization
@@ -41,6 +41,7 @@ def start(recipe: Recipe, pause: int | None = None, alone: Team | None = None) -
     run = Run(str(recipe.out))
     asked = restart(run, recipe)
     if is_finished(run, asked):
+        warn_of_changed_data(reopen_job(run, asked.recipe))
         notice(f"{run.path} is finished. To train for longer, give --steps.")
     else:
         launch(partial(resume_with, run, given_sets=asked.given_sets, pause=pause), asked.recipe, alone)

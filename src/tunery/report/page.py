@@ -61,6 +61,10 @@ def write_report(runs: Sequence[Path], to: Path, ranked_by: str | None = None) -
     return to
 
 
+def is_report(path: Path) -> bool:
+    return path.is_file() and " · tunery</title>".encode() in path.read_bytes()
+
+
 def _names(folders: list[Path]) -> list[str]:
     """Each folder's name, or as much of its path as tells the runs apart."""
     if len({folder.name for folder in folders}) == len(folders):

@@ -78,7 +78,7 @@ def _clear_start(folder: Path) -> None:
     for aside in replacing.asides(folder):
         if aside.name in announced:
             write_text(folder / STARTING, aside.name)  # what comes back under those names is the old run's
-            replacing.put_back(aside)
+            replacing.put_back(aside, folder)
     (folder / STARTING).unlink(missing_ok=True)
 
 

@@ -42,6 +42,16 @@ def copy_run(source: Run, which: str | int, folder: Path) -> Run:
     return fork
 
 
+def earlier_fork(source: Run, which: str | int | None, folder: Path) -> Run:
+    """The run in `folder`, if the same command made it. Any other must not get that command's settings."""
+    origin, step = record_of(fork := Run(folder)).get("forked_from", {}), str(which).removeprefix("step-")
+    if origin.get("run") != source.path.name or (step.isdecimal() and int(step) != origin["step"]):
+        raise StorageError(
+            f"{folder} holds a run that is not this fork of {source.path}. Give another --out."
+        )
+    return fork
+
+
 def _copy(source: Path, target: Path) -> None:
     """Large files are never edited in place, so both runs can have the same."""
 

@@ -24,7 +24,7 @@ Write = Callable[[Target, str, Records], None]
 def destination(to: str | os.PathLike[str] | None, run: Run | None) -> Path:
     path = Path(to or (run.path if run else Path()) / "predictions").expanduser().resolve()
     refuse_inside_model(path)
-    if path.exists() and not (_holds_predictions(path) if _is_file(path) else path.is_dir()):
+    if path.exists() and not (holds_predictions(path) if _is_file(path) else path.is_dir()):
         raise SettingError(
             f"--to: {path} would be replaced. Give a folder, or a new file that ends in .jsonl or .csv."
         )
@@ -46,7 +46,7 @@ def _is_file(path: Path) -> bool:
     return path.suffix.lower() in (".jsonl", ".csv")
 
 
-def _holds_predictions(path: Path) -> bool:
+def holds_predictions(path: Path) -> bool:
     with suppress(OSError), path.open("rb") as file:
         return file.read(32).startswith((b'{"checkpoint":', codecs.BOM_UTF8 + b'"checkpoint","set",'))
     return False

@@ -50,6 +50,8 @@ class Destination(Section):
 
     @model_validator(mode="after")
     def _one_way(self) -> Self:
+        if self.out == "":  # a shell variable that was not set
+            raise ValueError("out is empty: give a folder, or leave it out")
         if self.resume and self.overwrite:
             raise ValueError("resume goes on with a run and overwrite replaces it: give one, not both")
         if self.resume and self.out is None:

@@ -4,6 +4,7 @@ import hashlib
 from collections.abc import Iterator, Sequence
 from contextlib import nullcontext
 from dataclasses import dataclass, replace
+from operator import attrgetter
 
 from tunery.core.console import notice, silenced, warn
 from tunery.core.errors import DataError, SettingError, TuneryError
@@ -23,12 +24,16 @@ from tunery.run.quantized import with_stored_quantization
 from tunery.run.resolving import resolve
 from tunery.run.seeing import sight
 from tunery.settings.grid import Combination, describe
-from tunery.settings.optimizing import Optimizing
-from tunery.settings.recipe import Recipe
-from tunery.settings.scopes import Needs, keys
+from tunery.settings.hardware import Hardware
+from tunery.settings.loading import as_plain, make_recipe
+from tunery.settings.recipe import Destination, Recipe, Tracking
+from tunery.settings.scopes import Needs, Scope, keys
 from tunery.storage.folder import Run, record_of
 
 _HOLDOUT = 0.05
+_FREE = {*Hardware.model_fields, *Tracking.model_fields, *Destination.model_fields}
+_FREE |= {"save", "callbacks", "trust_remote_code", "eval", "steps", "epochs"}
+"""Keys that a sweep's next command may change in the runs that have begun."""
 
 
 @dataclass(frozen=True)
@@ -115,14 +120,21 @@ def _check_earlier(run: Run, recipe: Recipe, job: Job) -> None:
     if recipe.overwrite:
         replacing.place_aside(run, recipe)
         return
-    rates = [
-        k for k in restart(run, recipe).differing if k in Optimizing.model_fields.keys() - {"steps", "epochs"}
-    ]
-    digests = {name: store.account.digest for name, store in job.stores["train"].items()}
-    if changed := rates or ["data"] * (record_of(run)["data"]["train"] != digests):
+    restart(run, recipe)  # it refuses what no resume can change
+    # A key that this command leaves out keeps its value in that run, and has its default in a new one.
+    compared = [key for key in keys(Recipe, Scope.ADJUSTABLE) if key.partition(".")[0] not in _FREE]
+    compared += ["eval.metrics"] * (not recipe.eval.best)  # under `eval.best`, a run is scored again
+    compared += ["steps", "epochs"] * (not (recipe.steps or recipe.epochs))
+    saved = make_recipe(run.recipe)
+    changed = [k for k in compared if as_plain(attrgetter(k)(saved)) != as_plain(attrgetter(k)(job.recipe))]
+    changed += ["steps"] * (max(run.checkpoints, default=0) > job.steps)
+    for kind, key in (("train", "data"), ("eval", "eval.data")):
+        digests = {name: store.account.digest for name, store in job.stores[kind].items()}
+        changed += [key] * (record_of(run)["data"][kind] != digests)
+    if changed:
         raise SettingError(
             f"{run.path} was trained with other {changed[0]}, so it would not compare with the rest. "
-            "Give another --out, or --overwrite."
+            "Give the same as then, another --out, or --overwrite."
         )
 
 
