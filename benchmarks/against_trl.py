@@ -54,10 +54,13 @@ def run_trl(trl_trainer, job: dict, micro_batch: int, attention: str) -> None:
     report(loss=timer.losses, seconds=timer.seconds, length=lengths)
 
 
-def main(script: str, parser: argparse.ArgumentParser, unit: str, recipe, trl_trainer) -> None:
-    """`parser` has the job's own options, `--batch-size` and `--micro-batches` among them."""
+def main(script: str, parser: argparse.ArgumentParser, unit: str, recipe, trl_trainer, prepare=dict) -> None:
+    """`parser` has the job's own options, `--batch-size` and `--micro-batches` among them.
+
+    `prepare` may change the job once, before both sides.
+    """
     parser.add_argument("--model", default=MODEL)
-    parser.add_argument("--steps", type=int, default=4)
+    parser.add_argument("--steps", type=int, default=parser.get_default("steps") or 4)
     parser.add_argument("--attention", nargs="+", default=["sdpa", "eager"], help="for TRL to try")
     parser.add_argument("--side", type=json.loads, help=argparse.SUPPRESS)
     job = vars(parser.parse_args())
@@ -77,6 +80,7 @@ def main(script: str, parser: argparse.ArgumentParser, unit: str, recipe, trl_tr
         name = f"TRL: micro-batch {micro_batch}, {attention}"
         return speed(name, job=job, micro_batch=micro_batch, attention=attention)
 
+    job = prepare(job)
     print(hardware())
     ours = speed("tunery", job=job)
     print(

@@ -91,7 +91,7 @@ def chat(options: argparse.Namespace) -> None:
     if not 0 <= options.temperature < float("inf"):
         raise SettingError("--temperature takes 0, for the likeliest answer, or a positive number.")
     settings = {k: v for k, v in vars(options).items() if k in Chatting.model_fields and v is not None}
-    settings = {key: None if value == "null" else value for key, value in settings.items()}
+    settings = {key: None if value in ("null", ["null"]) else value for key, value in settings.items()}
     conversation = Conversation(options.target, options.checkpoint, options.temperature, settings)
     for line in lines(options.prompt):
         try:

@@ -1,19 +1,24 @@
 """`tunery chat`: talking to a model with the prompt format that it was trained on."""
 
 import os
+import sys
 from collections.abc import Mapping
+from itertools import dropwhile
 from typing import Any
 
 import numpy as np
 
 from tunery.core.console import notice
-from tunery.core.errors import DataError, ModelError
+from tunery.core.errors import DataError, ModelError, TrainingError
 from tunery.core.types import Tokenizer
 from tunery.data.chat.template import Chat
 from tunery.data.chat.tokenizer import has_own_template, prepare_tokenizer, with_plain_template
 from tunery.data.encoders.seq2seq import with_source_template
-from tunery.data.schema.messages import Message, RowError
+from tunery.data.schema.messages import Message, RowError, Tool
 from tunery.devices.accelerators import open_device
+from tunery.methods.episodes.episode import transcript
+from tunery.methods.episodes.player import Player
+from tunery.methods.episodes.toolbox import Toolbox
 from tunery.methods.method import find_method
 from tunery.models.loading.pretrained import load_config, load_tokenizer, position_limit
 from tunery.models.networks.causal import CausalNetwork
@@ -24,6 +29,7 @@ from tunery.models.networks.network import Network
 from tunery.models.networks.seq2seq import Seq2SeqNetwork
 from tunery.run.resolving import find_model
 from tunery.run.targets import find_run, run_reading
+from tunery.sampling.generator import Rules
 from tunery.sampling.sampler import answer_text, sample, stop_tokens
 from tunery.settings.loading import make_settings, merge
 from tunery.settings.recipe import Chatting
@@ -44,7 +50,7 @@ class Conversation:
         if run:
             trained = run.recipe
             method = trained["method"]
-            saved = {key: trained[key] for key in keys(Chatting, Scope.CHAT)} | {
+            saved = {key: trained[key] for key in keys(Chatting, Scope.CHAT) if key in trained} | {
                 "system": run_reading(trained)["system"]
             }
             accounts = read_json(run.path / "data.json")["train"].values()
@@ -78,10 +84,18 @@ class Conversation:
         self.stop_ids = stop_tokens(self.network.stock, tokenizer) | set(
             () if config.is_encoder_decoder else self.chat.stop_ids()
         )
+        self.player = self.toolbox = None
+        if recipe.has_episodes:
+            self.player = Player(self.chat, recipe, recipe.max_new_tokens, self.limit or sys.maxsize)
+            self.toolbox = Toolbox(self.player.toolkit, "this chat")
+            if names := ", ".join(tool["function"]["name"] for tool in self.player.toolkit.schemas):
+                notice(f"The model may call {names}, with your rights.")
 
     def reply(self, text: str) -> str:
         question = {"role": "user", "content": text}
         try:
+            if self.player and self.toolbox:
+                return self._play(self.player, self.toolbox, question)
             prompt, remembers = self._prompt(question), self._has_roles()
         except RowError as error:
             raise DataError(f"Cannot ask this: {error}") from error
@@ -101,10 +115,32 @@ class Conversation:
             self.history += [question, {"role": "assistant", "content": answer}]
         return answer
 
-    def _prompt(self, question: Message) -> list[int]:
+    def _play(self, player: Player, toolbox: Toolbox, question: Message) -> str:
+        """Until the model answers without a call. The user responds, in the environment's place."""
+        system, first = self._system(), not self.history
+        self._prompt(question, player.toolkit.schemas)  # which forgets the turns that no longer fit
+        self.turns += 1
+        opening = {"messages": [*system, *self.history, question]}
+        episode = player.episode(opening, toolbox, self.recipe.seed << 32 | self.turns)
+        rules = Rules(frozenset(self.stop_ids), self.temperature, None)
+        try:
+            player.run(self.network, rules, {episode: episode.answer(reset=first)})
+        except TrainingError as error:
+            raise TrainingError(f"{error} A chat has no row to give it. Or pass --environment null.") from error
+        self.history = episode.messages[len(system) :]
+        if steps := transcript(episode.added[:-1]):
+            notice(steps)
+        if episode.counts["unfinished"]:
+            notice("The model had not finished. For more, raise --max-turns or --max-new-tokens.")
+        return episode.said
+
+    def _system(self) -> list[Message]:
+        return [{"role": "system", "content": self.recipe.system}] if self.recipe.system else []
+
+    def _prompt(self, question: Message, tools: list[Tool] | None = None) -> list[int]:
         """The chat so far, less its oldest turns where they would leave the answer no room."""
-        system = [{"role": "system", "content": self.recipe.system}] if self.recipe.system else []
-        alone = self.chat.prompt_ids([*system, question])
+        system = self._system()
+        alone = self.chat.prompt_ids([*system, question], tools)
         if not alone:
             raise DataError("The prompt is empty, and this model needs some text to go on from.")
         if self.limit and len(alone) >= self.limit:
@@ -112,10 +148,10 @@ class Conversation:
                 f"The prompt has {len(alone)} tokens, and the model takes {self.limit}. Shorten it."
             )
         while self.history:
-            ids = self.chat.prompt_ids([*system, *self.history, question])
+            ids = self.chat.prompt_ids([*system, *self.history, question], tools)
             if not self.limit or len(ids) + min(self.recipe.max_new_tokens, self.limit // 2) <= self.limit:
                 return ids
-            del self.history[:2]
+            self.history = list(dropwhile(lambda message: message["role"] != "user", self.history[1:]))
             notice("The chat is too long for the model, which forgets its oldest turn.")
         return alone
 

@@ -69,7 +69,7 @@ def _export(
     step = int(folder.name.removeprefix("step-"))
     recipe = make_recipe(saved)
     # Nothing is scored here, and the rewards' files, packages or models may be gone.
-    job = reopen_job(run, recipe.changed(rewards=[]))
+    job = reopen_job(run, recipe.changed(rewards=[], tools=[], environment=None))
     source = _open(job, folder, exact=dtype == "fp32")
     if dtype is None:
         dtype = source.precision if format == "hf" else kind.dtypes[0]

@@ -57,6 +57,8 @@ class Prompted(Answered):
     """Whether it is a text that the model continues as it is."""
     given: str | list[Any] | None = None
     """The prompt as a reward function gets it."""
+    opening: Mapping[str, Any] | None = None
+    """What an episode starts from: the `messages`, the row's own `tools`, and the template's `args`."""
 
 
 @dataclass(frozen=True, kw_only=True)

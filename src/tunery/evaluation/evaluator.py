@@ -16,11 +16,12 @@ from tunery.core.types import Answered, Event, Example, Ids, Labelled
 from tunery.data.chat.template import Chat
 from tunery.data.encoders.calls import earlier_calls
 from tunery.devices.team import Team
-from tunery.evaluation.answering import answer, inputs_of
+from tunery.evaluation.answering import answer, inputs_of, outcomes
 from tunery.evaluation.best import resolve_name
 from tunery.evaluation.rehearsal import has_value
 from tunery.evaluation.tally import Tally
 from tunery.loop.executor import Executor
+from tunery.methods.episodes.rollouts import shown
 from tunery.methods.method import Learner, Resolved
 from tunery.metrics import NEED_REFERENCES, find_metrics
 from tunery.metrics.functions import FunctionMetric, RowFunction
@@ -34,6 +35,7 @@ _SAMPLES = 4
 _GLIMPSE = 64
 """The tokens of a sample answer that neither a metric nor the user asked for."""
 _INTERNAL = ("references", "repeat", "prompt_length", "source", "given", "continued", "correct", "chat")
+_FOR_REWARDS = ("opening", "completion_ids", "get_reward")
 _OF_CALLS = "tool_call_match"
 """The metric that judges every call of a chat, and not only its last answer."""
 
@@ -248,14 +250,14 @@ class Evaluator:
                 prompts[first] = prompt
         brief = not generates and recipe.eval.samples is None
         most = min(recipe.max_new_tokens, _GLIMPSE) if brief else recipe.max_new_tokens
-        answers = answer(job, self.scores, learner.executor, prompts, most)
+        answers = outcomes(job, self.scores, learner.executor, {i: chunk[i] for i in prompts}, most)
         for indices in inputs:
             if (first := indices[0]) in prompts:
                 rows, text = [records[index] for index in indices], job.tokenizer.decode(prompts[first])
                 references = [str(row["reference"]) for row in rows if row.get("reference") is not None]
                 for row in rows:
                     row.setdefault("prompt", text)
-                    row.update(answer=answers[first], references=references, repeat=row is not rows[0])
+                    row.update(answers[first], references=references, repeat=row is not rows[0])
         return records
 
 
@@ -270,7 +272,7 @@ class _Samples:
         return len(self.records) < self.count and self.records.setdefault(prompt.tobytes(), record) is record
 
     def shown(self) -> Records:
-        return [{key: r.get(key) for key in ("prompt", "answer", "reference")} for r in self.records.values()]
+        return [shown(r) | {"reference": r.get("reference")} for r in self.records.values()]
 
 
 def _no_value(setting: str, metric: str, sets: Sequence[str]) -> SettingError:
@@ -312,5 +314,6 @@ def _count(
 
 
 def _prediction(record: dict[str, Any], scores: dict[str, float]) -> dict[str, Any]:
-    kept = {key: value for key, value in record.items() if key not in _INTERNAL}
+    hidden = (*_INTERNAL, *_FOR_REWARDS, *(() if "episode" in record else ["messages"]))
+    kept = {key: value for key, value in record.items() if key not in hidden}
     return kept | ({"metrics": scores} if scores else {})

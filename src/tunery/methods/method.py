@@ -91,6 +91,8 @@ class Scores:
     temperature: float = 0.0
     shown: Callable[[Example], Example] = lambda example: example
     """An example as the model is given it."""
+    play: Callable[[Executor, Sequence[Example], Sequence[int]], list[dict[str, Any]]] | None = None
+    """Where an answer is a whole episode: from examples and their seeds to what metrics see of each."""
 
 
 class FeedPlan(Generic[S]):

@@ -4,20 +4,29 @@ import asyncio
 import copy
 import inspect
 import math
-import threading
-from collections.abc import Awaitable, Callable, Iterable, Mapping, Sequence, Set
-from contextlib import suppress
+import re
+from collections.abc import Callable, Iterable, Mapping, Sequence, Set
 from dataclasses import dataclass, field
-from functools import cache
 from typing import Any
 
 import numpy as np
 from numpy.typing import ArrayLike, NDArray
 
 from tunery.core.errors import TrainingError, TuneryError
+from tunery.core.event_loop import started
 from tunery.core.metric import Metric, Record
 from tunery.core.users_code import calling
 from tunery.metrics.answers import share
+
+_TEXT_AS_MESSAGES = re.compile("string indices must be integers|'str' object has no attribute 'get'")
+_FROM_TRL = (
+    "Each of `completions` is a text. If the function was written for TRL, change the word `completions` to "
+    '`messages`, in its arguments and its body: messages[i][0]["content"].'
+)
+_FROM_TRL_WITH_COLUMN = (
+    'Each of `completions` is a text. Where a function for TRL has completions[i][0]["content"], write '
+    "completions[i]."
+)
 
 
 @dataclass(frozen=True)
@@ -58,6 +67,8 @@ class RowFunction:
             where = self._row(culprit) if culprit else f"{self._rows(records)}, though not so on any alone"
             remedy = f"Fix it. {self.offer(c for record in records for c in record.get('columns', ()))}"
             what = f"raised {type(error).__name__}: {error}"
+            if "messages" in self.role.if_named and _TEXT_AS_MESSAGES.search(str(error)):
+                remedy = _FROM_TRL if "messages" in records[0] else _FROM_TRL_WITH_COLUMN
             if isinstance(error, SystemExit):
                 what = f"called sys.exit({error.code!r})"
                 remedy = "If it runs the model's code, run that in another process, or catch SystemExit."
@@ -83,7 +94,7 @@ class RowFunction:
         with calling(f"the {self.role.noun} {self.name}"):
             found = self.call(**{name: [copy.deepcopy(row.get(name)) for row in rows] for name in names})
             if inspect.isawaitable(found):
-                found = _wait_for(found)
+                found = started(found).result()
             if hasattr(found, "tolist"):
                 return found.tolist()
             in_order = isinstance(found, Iterable) and not isinstance(found, str | bytes | Mapping | Set)
@@ -120,27 +131,6 @@ class RowFunction:
 
     def _rows(self, records: Sequence[Record]) -> str:
         return f"{len(records)} completions, starting with {self._row(records[0])}"
-
-
-def _wait_for(result: Awaitable[Any]) -> Any:
-    async def awaited() -> Any:
-        return await result
-
-    return asyncio.run_coroutine_threadsafe(awaited(), _event_loop()).result()
-
-
-@cache
-def _event_loop() -> asyncio.AbstractEventLoop:
-    """One for the whole run, as clients keep connections on it; in a thread, as a notebook has its own."""
-    loop = asyncio.new_event_loop()
-
-    def serve() -> None:
-        while True:
-            with suppress(SystemExit):  # it leaves the loop, and reaches the caller as its task's result
-                loop.run_forever()
-
-    threading.Thread(target=serve, name="tunery-functions", daemon=True).start()
-    return loop
 
 
 @dataclass(frozen=True)

@@ -72,7 +72,7 @@ def resolve(recipe: Recipe, evaluation: bool = False) -> Resolved:
         raise SettingError("model: all of this live model's weights are frozen. Call model.requires_grad_().")
     config = load_config(base) if base else copy.deepcopy(recipe.model.config)
     if recipe.method is None:
-        chosen, reason = choose_method(rows, config, bool(recipe.rewards))
+        chosen, reason = choose_method(rows, config, bool(recipe.rewards) or recipe.has_episodes)
         notice(f"Method: {chosen}, as {reason}. For another, give --method.")
         recipe = recipe.changed(method=chosen)
     lineage = trace(recipe.model)
@@ -102,10 +102,10 @@ def _completed(
     job = method.resolve(job).with_defaults(date=today(), max_length=4096, epochs=None if recipe.steps else 1)
     if (lora := job.recipe.lora) and lora.alpha is None:
         job = job.with_settings(lora=lora.changed(alpha=2.0 * lora.rank))
-    if not recipe.rewards:
+    if not job.recipe.rewards:
         return job
     models = partial(ModelReward, trust_remote_code=recipe.trust_remote_code, settings=job.recipe)
-    return replace(job, rewards=Rewards(recipe.rewards, recipe.eval.answer_pattern, models))
+    return replace(job, rewards=Rewards(job.recipe.rewards, recipe.eval.answer_pattern, models))
 
 
 def today() -> str:

@@ -163,6 +163,7 @@ NEEDS: Mapping[Needs, tuple[Callable[[Setting], object], str]] = {
         lambda s: not s.value or s.recipe.devices > 1 or given_place(),
         "there is one process. Give --devices",
     ),
+    Needs.EPISODES: (lambda s: s.recipe.has_episodes, "there are no tools and no environment"),
     Needs.HUB_MODEL: (lambda s: s.job.base and s.job.base.revision, "the model is not from the hub"),
     Needs.DROPOUT: (_has_dropout, "the model has no dropout"),
     Needs.ONE_SEQUENCE: (

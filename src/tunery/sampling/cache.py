@@ -4,7 +4,7 @@ Each layer has one buffer of places. A prompt lies in it once, for all its rows,
 for the tokens that its row adds. A query attends to the two apart, and the results are weighed together.
 """
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -83,6 +83,17 @@ class Cache:
         for part in passes(self.network, prompts):
             with torch.compiler.set_stance("force_eager"):  # too seldom to repay a graph of its own
                 self._fill(prompt_batch(self.network, prompts[part]), starts[part], holders[part])
+
+    def load(self, layers: Sequence[nn.Module], kept: Iterable[Sequence[Tensor]], places: Tensor) -> None:
+        """Put each layer's keys and values, [tokens, key heads, dim], in these places."""
+        for layer, states in zip(layers, kept, strict=True):
+            buffers = self._buffers(layer, *(x.transpose(0, 1)[None] for x in states))
+            for buffer, values in zip(buffers, states, strict=True):
+                buffer[places] = values
+
+    def stretch(self, layers: Sequence[Any], places: slice) -> Iterator[list[Tensor]]:
+        """The reverse of `load`."""
+        return ([buffer[places] for buffer in layer.decoding_cache] for layer in layers)
 
     def seat(self, slots: Sequence[int], holders: Sequence[int]) -> None:
         """Start each of these slots from its prompt's state."""

@@ -1,6 +1,6 @@
 """What a generator is asked for, and what it gives."""
 
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from typing import NamedTuple, Protocol
 
@@ -10,6 +10,7 @@ from numpy.typing import NDArray
 
 from tunery.core.types import Ids
 from tunery.models.networks.network import Network
+from tunery.sampling.memory import Memory
 
 Guide = tuple[Network, Callable[[torch.Tensor], torch.Tensor]]
 """A second network that reads along, and what turns its logits [rows, vocabulary] into the allowed tokens."""
@@ -23,6 +24,8 @@ class Request:
     seed: int
     drawn: int = 0
     """How many of the prompt's last tokens this row has drawn itself."""
+    episode: int = 0
+    """Whose turn this is, where the rules have memories."""
 
     def uniforms(self) -> NDArray[np.float32]:
         """One for each token. They are the row's own, so no other row can change its answer."""
@@ -34,6 +37,8 @@ class Rules(NamedTuple):
     temperature: float
     """0 is greedy."""
     guide: Guide | None
+    memories: Mapping[Network, Memory] = {}
+    """For the networks that keep an episode's keys from one turn to the next."""
 
 
 @dataclass(frozen=True, eq=False)

@@ -1,9 +1,8 @@
 """The one way to sample: prompts in, answers out, on the generator that suits the network."""
 
-from collections.abc import Callable, Collection, Sequence
-from contextlib import ExitStack
+from collections.abc import Callable, Collection, Iterator, Sequence
+from contextlib import ExitStack, contextmanager
 from dataclasses import replace
-from functools import partial
 
 import numpy as np
 import torch
@@ -17,8 +16,12 @@ from tunery.models.loading.pretrained import eos_ids
 from tunery.models.networks.causal import CausalNetwork
 from tunery.models.networks.network import Network
 from tunery.sampling.generator import Generator, Guide, Request, Rules, Sample
-from tunery.sampling.slots import Slots
+from tunery.sampling.memory import Memory
+from tunery.sampling.prepacked import prepacked
+from tunery.sampling.slots import Slots, slot_budget
 from tunery.sampling.waves import Waves
+
+Ended = Callable[[Request, Sample], None]
 
 
 def sample(
@@ -42,44 +45,72 @@ def sample(
         Request(np.asarray(prompt, np.int32), _room(network, prompt, max_new_tokens), seed)
         for prompt, seed in zip(prompts, seeds, strict=True)
     ]
-    generate = partial(_generate, network, Rules(frozenset(stop_ids), temperature, guide))
-    with torch.no_grad(), ExitStack() as stack:
-        for each in [network, *([guide[0]] if guide else [])]:
-            stack.enter_context(each.without_dropout())
-        if network.rope.layers and network.causal:
-            return _across_the_limit(generate, requests, network.rope.limit)
-        return generate(requests)
+    return answer_requests(network, Rules(frozenset(stop_ids), temperature, guide), requests)
 
 
-def _across_the_limit(
-    generate: Callable[[Sequence[Request]], list[Sample]], requests: Sequence[Request], limit: int
+def answer_requests(
+    network: Network, rules: Rules, requests: Sequence[Request], ended: Ended = lambda *_: None
 ) -> list[Sample]:
-    """A row longer than `limit` would rescale the others' rotary embeddings, so the short ones go first.
+    """`ended` is told of each answer as early as can be, while other rows still decode."""
+    with torch.no_grad(), ExitStack() as stack:
+        for each in [network, *([rules.guide[0]] if rules.guide else [])]:
+            stack.enter_context(each.without_dropout())
+        if not (network.rope.layers and network.causal):
+            return _generate(network, rules, requests, ended)
+        answers = _across_the_limit(network, rules, requests)
+    for request, found in zip(requests, answers, strict=True):
+        ended(request, found)
+    return answers
+
+
+@contextmanager
+def in_turns(network: Network, rules: Rules) -> Iterator[Rules]:
+    """Rules under which each episode's keys are kept between its turns. The weights must not change."""
+    networks = [network, *([rules.guide[0]] if rules.guide else [])]
+    device = network.device
+    budget = slot_budget(network) / 2 if network.decoder else device.micro_batch_tokens * 2**20
+    with ExitStack() as stack:
+        for each in () if network.decoder else networks:
+            stack.enter_context(prepacked(each.stock))  # once, and not for each turn
+        causal = [each for each in networks if isinstance(each, CausalNetwork)]
+        yield rules._replace(memories={each: Memory(each, budget / len(causal)) for each in causal})
+
+
+def _across_the_limit(network: Network, rules: Rules, requests: Sequence[Request]) -> list[Sample]:
+    """A row longer than the limit would rescale the others' rotary embeddings, so the short ones go first.
 
     One that outgrows the limit is read again with the long ones, as its keys are of the short scale.
     """
-    starts = generate([replace(r, room=min(r.room, limit + 1 - len(r.prompt))) for r in requests])
+    limit = network.rope.limit
+    short = [replace(r, room=min(r.room, limit + 1 - len(r.prompt))) for r in requests]
+    starts = _generate(network, rules, short)
     rests = []
     for request, start in zip(requests, starts, strict=True):
         room = 0 if start.stopped else request.room - len(start.ids)
         rests.append(Request(np.concatenate([request.prompt, start.ids]), room, request.seed, len(start.ids)))
     return [
         Sample(np.r_[start.ids, end.ids], np.r_[start.logprobs, end.logprobs], start.stopped or end.stopped)
-        for start, end in zip(starts, generate(rests), strict=True)
+        for start, end in zip(starts, _generate(network, rules._replace(memories={}), rests), strict=True)
     ]
 
 
-def _generate(network: Network, rules: Rules, requests: Sequence[Request]) -> list[Sample]:
+def _generate(
+    network: Network, rules: Rules, requests: Sequence[Request], ended: Ended = lambda *_: None
+) -> list[Sample]:
     nothing = Sample(np.empty(0, np.int32), np.empty(0, np.float32), stopped=False)
     answers = {request: nothing for request in requests if request.room <= 0}
     generator = _generator(network, rules)
     while waiting := [request for request in requests if request not in answers]:
         try:
-            answers.update(generator.generate(sorted(waiting, key=lambda r: sort_key(r.prompt))))
+            for request, found in generator.generate(sorted(waiting, key=lambda r: sort_key(r.prompt))):
+                answers[request] = found
+                ended(request, found)
             continue
         except Exception as error:
             if not is_out_of_memory(error):
                 raise
+        for memory in rules.memories.values():
+            memory.clear()
         network.device.release_memory()  # outside the handler, whose traceback holds the tensors
         generator.rows //= 2
         if not generator.rows:

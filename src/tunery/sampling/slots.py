@@ -20,6 +20,7 @@ from tunery.sampling.cache import RUN, Cache, Places, token_bytes
 from tunery.sampling.drawing import draw
 from tunery.sampling.generator import Request, Rules, Sample
 from tunery.sampling.merging import merged, merged_bytes
+from tunery.sampling.resuming import recall
 
 MOST_SLOTS = 256
 _STEPS_BETWEEN_LOOKS = 8
@@ -33,6 +34,11 @@ def decoding_bytes(network: Network, slots: int, prompts: int, longest: int, roo
     vocabulary = network.stock.config.get_text_config().vocab_size
     kept = (slots * room + prompts * longest) * token_bytes(network)
     return kept + (slots + prompts) * state_bytes(network.mixers) + slots * vocabulary * _LOGIT_BYTES
+
+
+def slot_budget(network: Network) -> float:
+    """The bytes that decoding may take. With episodes, their memory has half."""
+    return network.sampling_bytes or 0.6 * network.device.free_memory()
 
 
 class Slots:
@@ -58,7 +64,10 @@ class Slots:
                 seated, prompts = seating.seat(waiting)
                 starts, holders = list(map(seating.start_of, prompts)), [seating.slots + c for c in prompts]
                 for cache in caches:
-                    if prompts:
+                    if prompts and (memory := self.rules.memories.get(cache.network)):
+                        episodes = list(map(seating.episodes_of, prompts))
+                        recall(cache, memory, list(prompts.values()), episodes, starts, holders)
+                    elif prompts:
                         cache.fill(list(prompts.values()), starts, holders)
                     cache.seat(seated, (seating.slots + seating.cell_of[seated]).tolist())
                 table.load(seating, seated)
@@ -68,13 +77,26 @@ class Slots:
                 # Reading prompts holds up every row, so it waits for a quarter of the slots.
                 busy = seating.busy
                 alive = table.run(step, until=max(0, min(busy - 1, seating.slots * 3 // 4)) if waiting else 0)
-                yield from table.answers(seating.free(alive))
+                for slot, request, found in table.answers(seating.free(alive)):
+                    for cache in caches:
+                        self._remember(cache, slot * seating.room, request, found)
+                    yield request, found
                 if not waiting and not seating.busy:
                     return
 
+    def _remember(self, cache: Cache, start: int, request: Request, found: Sample) -> None:
+        """Give back the keys that the row wrote after `start`, where a slot writes once its row has ended.
+
+        Not where layers carry state: a slot's has run on since then, so the answer is read again.
+        """
+        memory = self.rules.memories.get(cache.network)
+        if memory and not cache.network.mixers:
+            added = cache.stretch(memory.layers, slice(start + 1, start + len(found.ids)))
+            memory.extend(request.episode, request.prompt, found.ids[:-1], added, ())
+
     def _seating(self, requests: Sequence[Request]) -> tuple["_Seating", float]:
         """As many slots as fit, and the bytes that they leave to each network."""
-        budget = self.network.sampling_bytes or 0.6 * self.network.device.free_memory()
+        budget = slot_budget(self.network) / (2 if self.rules.memories else 1)
         distinct = len({request.prompt.tobytes() for request in requests})
         longest, room = max(len(r.prompt) for r in requests), max(r.room for r in requests)
         for rows in range(min(self.rows, len(requests)), 0, -1):
@@ -118,6 +140,9 @@ class _Seating:
         ended = {slot: self.requests.pop(slot) for slot in list(self.requests) if not alive[slot]}
         self.cell_of[list(ended)] = -1
         return ended
+
+    def episodes_of(self, cell: int) -> list[int]:
+        return [request.episode for slot, request in self.requests.items() if self.cell_of[slot] == cell]
 
     def start_of(self, cell: Any) -> Any:
         return self.slots * self.room + cell * self.longest
@@ -176,11 +201,9 @@ class _Table:
             for _ in range(min(_STEPS_BETWEEN_LOOKS, max(left))):
                 step()
 
-    def answers(self, ended: dict[int, Request]) -> Iterator[tuple[Request, Sample]]:
+    def answers(self, ended: dict[int, Request]) -> Iterator[tuple[int, Request, Sample]]:
         made, ids, logprobs = (x.cpu().numpy() for x in (self.state[1], self.ids, self.logprobs))
         for slot, request in ended.items():
             found = ids[slot, : made[slot]].astype(np.int32)
-            yield (
-                request,
-                Sample(found, logprobs[slot, : made[slot]].copy(), int(found[-1]) in self.rules.stop_ids),
-            )
+            stopped = int(found[-1]) in self.rules.stop_ids
+            yield slot, request, Sample(found, logprobs[slot, : made[slot]].copy(), stopped)

@@ -21,13 +21,12 @@ class States:
     def reading(self, batch: Batch, lengths: Sequence[int], rows: Tensor | slice) -> Tree:
         """For a pass over prompts, which leaves in `rows` their states after `lengths` tokens."""
         calls = count()
+        return Tree(batch, self.kernel, lengths, lambda states: self.keep(next(calls), rows, states))
 
-        def keep(states: Tensor) -> None:
-            if (call := next(calls)) == len(self.buffers):
-                self.buffers.append(states.new_zeros(self.size, *states.shape[1:]))
-            self.buffers[call][rows] = states
-
-        return Tree(batch, self.kernel, lengths, keep)
+    def keep(self, call: int, rows: Tensor | slice, states: Tensor) -> None:
+        if call == len(self.buffers):
+            self.buffers.append(states.new_zeros(self.size, *states.shape[1:]))
+        self.buffers[call][rows] = states
 
     def stepping(self) -> "_Step":
         """For a pass that adds a token to each of the first rows. It has one shape and works in place."""

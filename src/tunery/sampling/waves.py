@@ -15,7 +15,9 @@ from tunery.models.recurrent.mixers import state_bytes
 from tunery.sampling.cache import token_bytes
 from tunery.sampling.drawing import draw
 from tunery.sampling.generator import Request, Rules, Sample
+from tunery.sampling.memory import Memory
 from tunery.sampling.prepacked import prepacked
+from tunery.sampling.resuming import ResumingDecoder
 from tunery.sampling.stock_decoder import StockDecoder, pads_left
 from tunery.sampling.tree_decoder import TreeDecoder, fill_gaps
 
@@ -77,7 +79,7 @@ class Waves:
 
     def _run(self, wave: Sequence[Request]) -> Iterator[tuple[Request, Sample]]:
         put, stop_ids = self.network.device.put, list(self.rules.stop_ids)
-        decoders = [_open(network, wave) for network in self.networks]
+        decoders = [_open(network, wave, self.rules.memories.get(network)) for network in self.networks]
         rooms, rows = np.array([request.room for request in wave]), np.arange(len(wave))
         uniforms = np.stack([np.resize(request.uniforms(), rooms.max()) for request in wave])
         ids, logprobs = np.empty_like(uniforms, np.int32), np.empty_like(uniforms)
@@ -87,8 +89,12 @@ class Waves:
             ids[rows, step], logprobs[rows, step] = tokens[:, 0].tolist(), found[:, 0].tolist()
             stopped = np.isin(ids[rows, step], stop_ids)
             ended = stopped | (rooms[rows] == step + 1)
-            for row, stop in zip(rows[ended], stopped[ended].tolist(), strict=True):
-                yield wave[row], Sample(ids[row, : step + 1].copy(), logprobs[row, : step + 1].copy(), stop)
+            for place, row in zip(np.flatnonzero(ended).tolist(), rows[ended], strict=True):
+                answer = ids[row, : step + 1].copy()
+                for decoder in decoders:
+                    if isinstance(decoder, ResumingDecoder):
+                        decoder.remember(place, wave[row], answer)
+                yield wave[row], Sample(answer, logprobs[row, : step + 1].copy(), bool(stopped[place]))
             if not len(keep := fill_gaps(~ended)):
                 return
             rows, tokens = rows[keep], tokens[put(torch.from_numpy(keep))]
@@ -96,10 +102,12 @@ class Waves:
                 decoder.advance(keep, tokens)
 
 
-def _open(network: Network, wave: Sequence[Request]) -> Decoder:
+def _open(network: Network, wave: Sequence[Request], memory: Memory | None) -> Decoder:
     distinct = {request.prompt.tobytes(): request.prompt for request in wave}
     places = {key: place for place, key in enumerate(distinct)}
     owners = np.array([places[request.prompt.tobytes()] for request in wave])
+    if memory and network.backend.packed:
+        return ResumingDecoder(memory, list(distinct.values()), owners, np.array([r.episode for r in wave]))
     if isinstance(network, CausalNetwork) and network.backend.packed:
         return TreeDecoder(network, list(distinct.values()), owners)
     return StockDecoder(network, list(distinct.values()), owners)

@@ -18,7 +18,7 @@ from tunery.settings.hardware import Hardware
 from tunery.settings.methods import MethodName
 from tunery.settings.model import HeadSettings, Lora, ModelSource
 from tunery.settings.optimizing import Optimizing
-from tunery.settings.rl import RewardSettings
+from tunery.settings.rl import EpisodeSettings, RewardSettings
 from tunery.settings.scopes import Adjustable, Always, InTraining, Needs, OfLearning, OfModel
 from tunery.settings.tokenizing import Tokenizing
 
@@ -94,5 +94,5 @@ class Recipe(
         return {name: source.with_defaults(self) for name, source in self.eval.data.items()}
 
 
-class Chatting(Hardware, Reading, Generating, Tokenizing, ModelSource):
+class Chatting(Hardware, EpisodeSettings, Reading, Generating, Tokenizing, ModelSource):
     """What `tunery chat` needs of a recipe."""

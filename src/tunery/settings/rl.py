@@ -13,9 +13,9 @@ from pydantic import (
     model_validator,
 )
 
-from tunery.settings.base import Many, Named, Section
+from tunery.settings.base import Function, Many, Named, Section
 from tunery.settings.methods import REWARDED
-from tunery.settings.scopes import Adjustable, Always, ByMethod, Needs, OfLearning
+from tunery.settings.scopes import Adjustable, Always, ByMethod, InChat, Needs, OfLearning
 
 Share = Annotated[float, Field(ge=0, le=1)]
 
@@ -84,7 +84,22 @@ class Trpo(Section):
     """What is added to the diagonal of the Fisher matrix."""
 
 
-class RewardSettings(Section):
+class EpisodeSettings(Section):
+    tools: Always[InChat[Adjustable[Many[Function]]]] = []
+    """Typed functions with docstrings, which the model may call. They run with your rights."""
+    environment: Always[InChat[Adjustable[Function | None]]] = None
+    """A class with one instance for each episode: reset, get_reward, respond, and tools as other methods."""
+    max_turns: Annotated[InChat[Adjustable[PositiveInt]], Needs.EPISODES] = 8
+    """The most answers that the model gives in an episode."""
+    tool_timeout: Annotated[InChat[Adjustable[PositiveFloat]], Needs.EPISODES] = 60.0
+    """The seconds that a tool may take, after which the model is told that it timed out."""
+
+    @property
+    def has_episodes(self) -> bool:
+        return bool(self.tools or self.environment)
+
+
+class RewardSettings(EpisodeSettings):
     beta: ByMethod[OfLearning[PositiveFloat]] = 0.1
     """How closely dpo holds the model to the one it started from."""
     rewards: Always[Adjustable[Many[Annotated[Reward, BeforeValidator(_as_reward)]]]] = []
@@ -107,10 +122,15 @@ class RewardSettings(Section):
     @model_validator(mode="after")
     def _rewards_suit_the_method(self) -> Self:
         method = getattr(self, "method", None)
-        if method in REWARDED and not self.rewards:
+        if method in REWARDED and not (self.rewards or self.environment):
             raise ValueError(f"{method} needs something to score completions: add --rewards file.py:name")
         if self.rewards and method not in (None, *REWARDED):
             raise ValueError(f"{method} does not use rewards: set method to one of {', '.join(REWARDED)}")
+        if self.has_episodes and method not in (None, *REWARDED):
+            raise ValueError(
+                f"{method} runs no tools or environment: set method to one of {', '.join(REWARDED)}. "
+                "To train on calls that are written out, put the tools' schemas in a `tools` column"
+            )
         if self.kl.target and not self.kl.coefficient:
             raise ValueError("kl.target scales kl.coefficient, which must then be above 0")
         return self

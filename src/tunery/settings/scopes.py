@@ -46,6 +46,7 @@ class Needs(Flag):
     REUSE = auto()
     STEP = auto()
     PROCESSES = auto()
+    EPISODES = auto()
 
     HUB_MODEL = auto()
     DROPOUT = auto()

@@ -172,7 +172,7 @@ class PromptEncoder(BasePromptEncoder):
 
     def example(self, row: Row, fields: dict[str, Any], cells: Cells) -> Kept | Dropped:
         prompt, given, answer = self._read(cells)
-        if not flat_text(prompt).strip() or (isinstance(given, str) and not given.strip()):
+        if self._is_empty(prompt, given):
             return row.dropped("the prompt is empty")
         if answer and fields.get("label") is False:
             note("'label' marks the row's answer as bad, so it is not used as a reference.")
@@ -192,8 +192,15 @@ class PromptEncoder(BasePromptEncoder):
             columns=json_safe(row.fields | fields),
             given=json_safe({"given": given}).get("given"),
             reference=answer["content"] if answer else None,
+            opening=self._opening(prompt),
         )
         return Kept(row.file, row.line, Example((tokens,), info), len(whole) - len(tokens))
+
+    def _is_empty(self, prompt: Prompt, given: str | list[Message]) -> bool:
+        return not flat_text(prompt).strip() or (isinstance(given, str) and not given.strip())
+
+    def _opening(self, prompt: Prompt) -> dict[str, Any] | None:
+        return None
 
     def _read(self, cells: Cells) -> tuple[Prompt, str | list[Message], Message | None]:
         """The prompt, the same as a reward function gets it, and the row's answer."""

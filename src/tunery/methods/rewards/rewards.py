@@ -2,6 +2,7 @@
 
 import difflib
 from collections.abc import Callable, Iterable, Sequence
+from dataclasses import replace
 from functools import partial
 from pathlib import Path
 from typing import Any
@@ -12,7 +13,7 @@ import torch
 from tunery.core.errors import SettingError
 from tunery.core.imports import function_name, is_reference, load_function
 from tunery.core.metric import Metric, Record
-from tunery.core.types import Numbers, Prompted
+from tunery.core.types import Example, Numbers, Prompted
 from tunery.devices.device import Device
 from tunery.loop.executor import Executor
 from tunery.methods.rewards.models import ModelReward
@@ -27,15 +28,30 @@ FindModel = Callable[[str, str | None], ModelReward]
 _REWARD = Role(
     "reward",
     always={"prompts": "given", "completions": "answer"},
-    if_named={"references": "reference", "continued": "continued"},
+    if_named={"references": "reference"}
+    | {name: name for name in ("continued", "messages", "completion_ids")},
 )
+OWN_REWARD = "get_reward"
+"""In `rewards`, the environment's own. An episode's record holds its value under the same name."""
+_OF_ENVIRONMENT = replace(_REWARD, if_named={"values": OWN_REWARD})
+
+
+def of_one_answer(example: Example, answer: str, ids: Sequence[int]) -> dict[str, Any]:
+    """What rewards see of a completion that is no episode. A row's column of the same name comes first."""
+    offered = {"messages": [{"role": "assistant", "content": answer}], "completion_ids": list(ids)}
+    return {"answer": answer} | {k: v for k, v in offered.items() if k not in (example.info.columns or ())}
 
 
 class Rewards:
     """A record is a prompt's `info` with an "answer". It is made before weights load, to fail early."""
 
     def __init__(self, rewards: Sequence[Reward], answer_pattern: str | None, find_model: FindModel) -> None:
-        self._functions = [RowFunction(_REWARD, *_resolve(r, answer_pattern, find_model)) for r in rewards]
+        self._functions = [
+            RowFunction(_OF_ENVIRONMENT, reward.name or OWN_REWARD, lambda values: values)
+            if reward.path == OWN_REWARD
+            else RowFunction(_REWARD, *_resolve(reward, answer_pattern, find_model))
+            for reward in rewards
+        ]
         self.names = [function.name for function in self._functions]
         if twice := next((name for name in self.names if self.names.count(name) > 1), None):
             raise SettingError(f"rewards: two are called '{twice}'. Give one as {{path: …, name: other}}.")

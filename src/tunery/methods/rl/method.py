@@ -9,9 +9,13 @@ from transformers import PreTrainedConfig
 
 from tunery.core.errors import SettingError
 from tunery.core.types import Completion, Example, Feed, Stateful
+from tunery.data.encoders.episodes import EpisodeEncoder
 from tunery.data.encoders.prompts import PromptEncoder
+from tunery.data.readers.base import Opened
 from tunery.data.store.feed import DataFeed
 from tunery.loop.executor import Executor
+from tunery.methods.episodes.rollouts import EVALUATED, Episodes, with_episodes
+from tunery.methods.episodes.toolkit import Toolkit
 from tunery.methods.method import FeedPlan, Method, Resolved, Scores, against_reference
 from tunery.methods.rl.policy import Algorithm, Policy
 from tunery.methods.rl.rollouts import RolloutFeed, completed, completion_text
@@ -25,9 +29,7 @@ from tunery.models.networks.seq2seq import Seq2SeqNetwork
 def rl_method(algorithm: Algorithm, *reads: str) -> Method[LanguageNetwork, Policy]:
     return Method(
         network=_critic_network if algorithm.critic else sft.network,
-        encoder=lambda job, opened, _: PromptEncoder(
-            job.tokenizer, job.recipe, opened.source, sft.start_token(job)
-        ),
+        encoder=_encoder,
         objective=partial(_objective, algorithm),
         scores=_scores,
         feed=Rollouts,
@@ -45,7 +47,9 @@ class Rollouts(FeedPlan[Policy]):
 
     def largest(self, example: Example) -> Example:
         (part,), most = example.parts, self.job.recipe.max_new_tokens
-        length = min(len(part.ids) + most, self.job.recipe.max_length or 0)
+        length = min(len(part.ids) + most, limit := self.job.recipe.max_length or 0)
+        if self.job.recipe.has_episodes:  # nothing else bounds what tools return
+            length, most = limit, most * self.job.recipe.max_turns
         return completed(
             np.resize(part.ids, length), part.context, Completion(logprobs=[0.0] * min(most, length - 1))
         )
@@ -53,6 +57,13 @@ class Rollouts(FeedPlan[Policy]):
     def start(self, objective: Policy, executor: Executor, steps: int) -> tuple[Feed, Mapping[str, Stateful]]:
         feed = RolloutFeed(self.job, objective, executor, self.data, steps)
         return feed, {"rollout": feed, **objective.state(executor.weights)}
+
+
+def _encoder(job: Resolved, opened: Opened, evaluation: bool) -> PromptEncoder:
+    if job.recipe.has_episodes:
+        toolkit = Toolkit(job.recipe)
+        return EpisodeEncoder(job.tokenizer, job.recipe, opened.source, toolkit.schemas, toolkit.has("reset"))
+    return PromptEncoder(job.tokenizer, job.recipe, opened.source, sft.start_token(job))
 
 
 def _critic_network(config: PreTrainedConfig) -> type[LanguageNetwork]:
@@ -69,6 +80,7 @@ def _resolve(algorithm: Algorithm, job: Resolved) -> Resolved:
     rollout = given.changed(size=size, group=group, passes=given.passes or algorithm.passes)
     job = against_reference(job.with_settings(rollout=rollout))
     Schedule(rollout, recipe)  # it refuses sizes that do not divide
+    job = with_episodes(job)
     return sft.resolve(job.with_defaults(lr=2e-4 if recipe.lora else 1e-5))
 
 
@@ -81,4 +93,6 @@ def _objective(algorithm: Algorithm, job: Resolved, network: LanguageNetwork) ->
 def _scores(job: Resolved) -> Scores:
     assert job.rewards
     metrics = job.rewards.metrics() | {name: sft.METRICS[name] for name in ("loss", "perplexity")}
-    return Scores(metrics, partial(completion_text, job), job.recipe.rollout.temperature)
+    play = Episodes(job).records if job.recipe.has_episodes else None
+    metrics |= EVALUATED if play else {}
+    return Scores(metrics, partial(completion_text, job), job.recipe.rollout.temperature, play=play)

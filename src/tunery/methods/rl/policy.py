@@ -90,7 +90,7 @@ class Policy(PerToken):
         assert self._reference
         found = {"reference": self._reference.logprobs(network, batch, self.temperature)}
         found |= self.algorithm.measure(self, network, batch)
-        rows = torch.stack([*found.values()]).cpu().split([len(targets) for targets in batch.targets], 1)
+        rows = torch.stack([*found.values()]).cpu().split([round(e.weight) for e in batch.examples], 1)
         return [dict(zip(found, row.tolist(), strict=True)) for row in rows]
 
     def state(self, weights: Weights) -> dict[str, Stateful]:

@@ -10,7 +10,9 @@ from tunery.core.console import warn
 from tunery.core.types import Completion, Example, Ids, Numbers, Prompted, Tokens
 from tunery.data.store.feed import DataFeed
 from tunery.loop.executor import Executor
+from tunery.methods.episodes.rollouts import Episodes, episode_metrics, shown
 from tunery.methods.method import Resolved
+from tunery.methods.rewards.rewards import of_one_answer
 from tunery.methods.rl.advantages import all_equal
 from tunery.methods.rl.policy import Policy
 from tunery.sampling.generator import Sample
@@ -33,7 +35,8 @@ class RolloutFeed:
         self._rollouts = -(-steps // self._schedule.steps)
         self.steps_per_epoch = self._schedule.steps_per_epoch(data)
         self.metrics: dict[str, float] = {}
-        self.samples: list[dict[str, str]] = []
+        self.samples: list[dict[str, Any]] = []
+        self._episodes = Episodes(job) if job.recipe.has_episodes else None
         self._number, self._flat = -1, 0
         self._completions: list[Example] = []
 
@@ -47,12 +50,13 @@ class RolloutFeed:
         if policy.mask:
             policy.mask.begin_rollout(self._executor, number)
         prompts = [prompt for prompt in self._schedule.asked(self._data, number) for _ in range(group)]
-        completions, rewards = self._draw(prompts, range(len(prompts)), number, 0)
+        completions, records, rewards = self._draw(prompts, range(len(prompts)), number, 0)
         metrics = self._describe(completions, rewards)  # before resampling, which would skew them
+        metrics |= episode_metrics(records) if self._episodes else {}
         for attempt in range(1, policy.settings.rollout.resample + 1):
             again = np.flatnonzero(all_equal(rewards[:, 0].reshape(-1, group)).repeat(group)).tolist()
             if again:
-                drawn, rewards[again] = self._draw(prompts, again, number, attempt)
+                drawn, _, rewards[again] = self._draw(prompts, again, number, attempt)
                 for place, completion in zip(again, drawn, strict=True):
                     completions[place] = completion
         credited, found = policy.learn_from(self._executor, completions, rewards[:, 0])
@@ -62,32 +66,33 @@ class RolloutFeed:
         self._watch(rewards[:, 0])
         if number % -(-self._rollouts // _TIMES_SHOWN) == 0:
             self.samples += [
-                {
-                    "prompt": self._job.tokenizer.decode(prompts[place].prompt),
-                    "answer": completions[place].read(Completion).answer,
-                }
+                shown({"prompt": self._job.tokenizer.decode(prompts[place].prompt)} | records[place])
                 for place in range(0, len(prompts), group)[:_SAMPLES_SHOWN]
             ]
 
     def _draw(
         self, prompts: list[Example], places: Sequence[int], number: int, attempt: int
-    ) -> tuple[list[Example], Numbers]:
-        """A completion for each of these places, and its rewards."""
+    ) -> tuple[list[Example], list[dict[str, Any]], Numbers]:
+        """A completion for each of these places, what rewards see of it, and its rewards."""
 
-        def complete(share: Sequence[int]) -> list[Example]:
+        def complete(share: Sequence[int]) -> list[tuple[Example, dict[str, Any]]]:
             keys = ([self._job.recipe.seed, _SAMPLE, number, attempt, place] for place in share)
             seeds = [int(np.random.SeedSequence(key).generate_state(1, np.uint64)[0]) for key in keys]
-            return self._complete([prompts[place] for place in share], seeds)
+            asked, mask = [prompts[place] for place in share], self._policy.mask
+            if self._episodes:
+                return self._episodes.play(self._executor.network, asked, seeds, mask.guide if mask else None)
+            return self._complete(asked, seeds)
 
-        completions = self._executor.spread(complete, places)
+        drawn = self._executor.spread(complete, places)
         records = [
-            prompts[place].info.as_json()
-            | {"source": prompts[place].source, "answer": completion.read(Completion).answer}
-            for place, completion in zip(places, completions, strict=True)
+            prompts[place].info.as_json() | {"source": prompts[place].source} | record
+            for place, (_, record) in zip(places, drawn, strict=True)
         ]
-        return completions, self._rewards(records, self._executor)
+        return [completion for completion, _ in drawn], records, self._rewards(records, self._executor)
 
-    def _complete(self, prompts: Sequence[Example], seeds: Sequence[int]) -> list[Example]:
+    def _complete(
+        self, prompts: Sequence[Example], seeds: Sequence[int]
+    ) -> list[tuple[Example, dict[str, Any]]]:
         """The sampled ids are kept as they are: their text is only for the rewards."""
         job, network, mask = self._job, self._executor.network, self._policy.mask
         assert job.recipe.max_length
@@ -108,7 +113,8 @@ class RolloutFeed:
                 found = Sample(found.ids[:room], found.logprobs[:room], stopped=False)
             (part,) = prompt.parts
             info = Completion(answer=completion_text(job, ids, found), logprobs=found.logprobs.tolist())
-            completions.append(completed(np.concatenate([part.ids[:length], found.ids]), part.context, info))
+            whole = completed(np.concatenate([part.ids[:length], found.ids]), part.context, info)
+            completions.append((whole, of_one_answer(prompt, info.answer, found.ids.tolist())))
         return completions
 
     def _describe(self, completions: list[Example], rewards: Numbers) -> dict[str, float]:
@@ -141,27 +147,32 @@ class RolloutFeed:
             )
 
     def state_dict(self) -> dict[str, Any]:
-        completions = [
-            {
-                "ids": found.parts[0].ids.tolist(),
-                "context": None if found.parts[0].context is None else found.parts[0].context.tolist(),
-                "info": found.info.as_json(),
-            }
-            for found in self._completions
-        ]
         return {
             "number": self._number,
             "flat": self._flat,
             "metrics": self.metrics,
-            "completions": completions,
+            "completions": list(map(_saved, self._completions)),
         }
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
         self._number, self._flat, self.metrics = state["number"], state["flat"], state["metrics"]
-        self._completions = [
-            completed(saved["ids"], saved["context"], Completion(**saved["info"]))
-            for saved in state["completions"]
-        ]
+        self._completions = list(map(_restored, state["completions"]))
+
+
+def _saved(example: Example) -> dict[str, Any]:
+    first, *others = example.parts
+    saved = {"ids": first.ids.tolist(), "context": None if first.context is None else first.context.tolist()}
+    if others or not first.weights[np.argmax(first.weights) :].all():  # an episode of several turns
+        saved = {"branches": [[part.ids.tolist(), part.weights.tolist()] for part in example.parts]}
+    return saved | {"info": example.info.as_json()}
+
+
+def _restored(saved: dict[str, Any]) -> Example:
+    info = Completion(**saved["info"])
+    if "branches" not in saved:
+        return completed(saved["ids"], saved["context"], info)
+    parts = (Tokens(np.array(ids, np.int32), np.array(w, np.float32)) for ids, w in saved["branches"])
+    return Example(tuple(parts), info)
 
 
 def completed(ids: ArrayLike, context: ArrayLike | None, info: Completion) -> Example:

@@ -51,8 +51,8 @@ def _keep(kept: Tensor, states: Tensor, level: Level) -> None:
         kept[level.kept[0]] = states[level.kept[1]]
 
 
-def in_chunks(scan: Scan, pieces: Pieces) -> tuple[Tensor, Tensor]:
-    """The outputs and the kept states, from plain float32 matmuls on any device."""
+def in_chunks(scan: Scan, pieces: Pieces, start: Tensor | None = None) -> tuple[Tensor, Tensor]:
+    """The outputs and the kept states, from plain float32 matmuls on any device. Roots go on from `start`."""
     size, heads = pieces.size, scan.value.shape[1]
     assert size
 
@@ -85,7 +85,8 @@ def in_chunks(scan: Scan, pieces: Pieces) -> tuple[Tensor, Tensor]:
     counts = [heads * len(level.lengths) for level in pieces.levels]
     by_level = [x.flatten(0, 1).split(counts) for x in (*parts, since_start[:, :, -1:], *correction)]
 
-    outputs, states, kept = [], scan.zeros(len(pieces.levels[0].lengths)), scan.zeros(pieces.kept)
+    outputs, kept = [], scan.zeros(pieces.kept)
+    states = scan.zeros(len(pieces.levels[0].lengths)) if start is None else start
     for level, *chunks in zip(pieces.levels, *by_level, strict=True):
         output, states = _chunk(_from_parents(states, level).flatten(0, 1), *chunks)
         outputs.append(output.unflatten(0, (-1, heads)).transpose(1, 2))

@@ -1,0 +1,97 @@
+"""A calculator, the reward for using it well, and generated data. Run this file to write the data.
+
+The supervised rows show only how to call the tool, on bare sums. The rows for RL are word problems, with the
+right number and no worked answer, so the model has to find out which sum each one asks for.
+"""
+
+import json
+import operator
+import random
+import re
+from pathlib import Path
+
+OPERATIONS = {"+": operator.add, "-": operator.sub, "*": operator.mul, "/": operator.truediv}
+
+
+def calculate(expression: str) -> str:
+    """Work out a sum.
+
+    Args:
+        expression: Two whole numbers with one of + - * / between them.
+    """
+    # The model writes this text, so it is parsed, and never given to eval().
+    if not (found := re.fullmatch(r"\s*(\d{1,9})\s*([-+*/])\s*(\d{1,9})\s*", expression)):
+        raise ValueError("write it like 12*34")
+    return f"{OPERATIONS[found[2]](int(found[1]), int(found[3])):.8g}"
+
+
+def correct(completions, result):
+    return [float(text.strip() == str(right)) for text, right in zip(completions, result, strict=True)]
+
+
+SUMS = {
+    "+": ["What is {a} plus {b}?", "Add {a} and {b}."],
+    "-": ["What is {a} minus {b}?", "Take {b} away from {a}."],
+    "*": ["What is {a} times {b}?", "Multiply {a} by {b}."],
+    "/": ["What is {a} divided by {b}?", "Divide {a} by {b}."],
+}
+PROBLEMS = {
+    "+": [
+        "{name} has {a} {things} and finds {b} more. How many now?",
+        "{name} sold {a} {things} in May and {b} in June. How many in all?",
+    ],
+    "-": [
+        "{name} has {a} {things} and loses {b}. How many are left?",
+        "{name} gave away {b} of {a} {things}. How many remain?",
+    ],
+    "*": [
+        "{name} has {a} boxes of {b} {things} each. How many {things}?",
+        "{name} makes {a} {things} a day for {b} days. How many is that?",
+    ],
+    "/": [
+        "{name} shares {a} {things} among {b} friends. How many does each get?",
+        "{name} packs {a} {things}, {b} to a bag. How many bags?",
+    ],
+}
+NAMES = ["Ann", "Ben", "Eva", "Joe", "Kim", "Leo", "Mia", "Sam"]
+THINGS = ["apples", "books", "cards", "coins", "eggs", "pens", "shells", "toys"]
+
+
+def questions(wordings, chance):
+    """Endless questions, each with its sum. No two have the same sum."""
+    seen = set()
+    while True:
+        sign, b = chance.choice([*OPERATIONS]), chance.randint(12, 39)
+        a = b * chance.randint(11, 49) if sign == "/" else chance.randint(101, 999)
+        if (expression := f"{a}{sign}{b}") not in seen:
+            seen.add(expression)
+            words = {"name": chance.choice(NAMES), "things": chance.choice(THINGS)}
+            yield chance.choice(wordings[sign]).format(a=a, b=b, **words), expression
+
+
+def worked(question, expression, tools):
+    call = {"type": "function", "function": {"name": "calculate", "arguments": {"expression": expression}}}
+    messages = [
+        {"role": "user", "content": question},
+        {"role": "assistant", "content": "", "tool_calls": [call]},
+        {"role": "tool", "content": calculate(expression)},
+        {"role": "assistant", "content": calculate(expression)},
+    ]
+    return {"messages": messages, "tools": tools}
+
+
+def write(folder):
+    from transformers.utils import get_json_schema
+
+    sums, problems = questions(SUMS, random.Random(0)), questions(PROBLEMS, random.Random(1))
+    files = {"sums": [worked(*next(sums), [get_json_schema(calculate)]) for _ in range(160)]}
+    for name, count in {"test": 200, "dev": 64, "train": 1000}.items():
+        asked = (next(problems) for _ in range(count))
+        files[name] = [{"prompt": text, "result": int(calculate(expression))} for text, expression in asked]
+    folder.mkdir(parents=True, exist_ok=True)
+    for name, rows in files.items():
+        (folder / f"{name}.jsonl").write_text("".join(json.dumps(row) + "\n" for row in rows), "utf-8")
+
+
+if __name__ == "__main__":
+    write(Path("runs/calculator-data"))
