@@ -37,7 +37,9 @@ def letters(episodes: list[list[dict]]) -> list[float]:
 
 
 def question(number: int) -> list[dict]:
-    return [{"role": "user", "content": f"Read the first three pages of notebook {number}, and say when done."}]
+    return [
+        {"role": "user", "content": f"Read the first three pages of notebook {number}, and say when done."}
+    ]
 
 
 def worked(number: int) -> list[dict]:
@@ -57,7 +59,9 @@ def with_a_start(job: dict) -> dict:
 
         import tunery
 
-        tokenizer = transformers.AutoTokenizer.from_pretrained(job["model"], chat_template=qwen2_5_chat_template)
+        tokenizer = transformers.AutoTokenizer.from_pretrained(
+            job["model"], chat_template=qwen2_5_chat_template
+        )
         model = transformers.AutoModelForCausalLM.from_pretrained(
             job["model"], num_hidden_layers=job["layers"], dtype=torch.float32
         )

@@ -155,6 +155,8 @@ STAND_INS = {
 
 @pytest.mark.parametrize("file", sorted((ROOT / "examples").rglob("*.yaml")), ids=lambda file: file.stem)
 def test_an_example_recipe_trains_with_each_file_function_and_reward_that_it_names(file, at_home):
+    if file.parent.name == "calculator":
+        pytest.skip("one recipe starts from the other, as in methods/episodes/test_tools.py")
     shutil.copytree(ROOT / "examples", "examples")
     for name, text in STAND_INS.items():
         path = Path("../shared/data", name)

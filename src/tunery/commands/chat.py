@@ -126,7 +126,9 @@ class Conversation:
         try:
             player.run(self.network, rules, {episode: episode.answer(reset=first)})
         except TrainingError as error:
-            raise TrainingError(f"{error} A chat has no row to give it. Or pass --environment null.") from error
+            raise TrainingError(
+                f"{error} A chat has no row to give it. Or pass --environment null."
+            ) from error
         self.history = episode.messages[len(system) :]
         if steps := transcript(episode.added[:-1]):
             notice(steps)

@@ -121,7 +121,9 @@ class Memory:
         def bind(rule: Rule) -> Attention:
             inner = blocks.bind(rule)
 
-            def attend(layer: nn.Module, query: Tensor, key: Tensor, value: Tensor, scoring: Scoring) -> Tensor:
+            def attend(
+                layer: nn.Module, query: Tensor, key: Tensor, value: Tensor, scoring: Scoring
+            ) -> Tensor:
                 if (call := next(calls)) == len(self.pools):
                     self.pools.append([x.new_empty(self._size, *x.shape[1::2]) for x in (key, value)])
                     self.layers.append(layer)

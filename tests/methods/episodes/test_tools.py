@@ -2,8 +2,10 @@
 
 import asyncio
 import json
+import runpy
 import sys
 import threading
+from pathlib import Path
 
 import pytest
 from harness import EXACT, Rig, losses, stop_at
@@ -112,6 +114,7 @@ def test_training_eval_chat_and_the_report_play_the_same_episodes(job, tmp_path,
     assert (shown.out.strip(), steps in shown.err) == ("cat", True)
 
 
+@pytest.mark.slow
 def test_an_environment_rewards_its_own_rows_and_resumes(job, tmp_path):
     same = [{"prompt": "Say red", "secret": secret} for secret in ("cat", "sleeps")]
     job |= {
@@ -210,6 +213,16 @@ def test_a_reward_for_trl_is_shown_the_word_to_change(job):
     assert Rig(**job, rewards=[ours]).feed.metrics["reward"] > 0
     chats = [{"messages": [{"role": "user", "content": "four"}]}]
     assert Rig(**job | {"data": chats}, rewards=[ours]).feed.metrics["reward"] == 4  # the row's own column
+
+
+@pytest.mark.slow
+def test_the_calculator_example_runs_from_start_to_end(tiny, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    Path("examples").symlink_to(Path(__file__).parents[3] / "examples")
+    runpy.run_path("examples/calculator/calculator.py", run_name="__main__")
+    tunery.train("examples/calculator/sft.yaml", model=tiny(), steps=1, **EXACT)
+    run = tunery.train("examples/calculator/grpo.yaml", steps=1, max_new_tokens=2, max_length=200, **EXACT)
+    assert "reward/correct" in trained(run)[0]
 
 
 def untyped(n):
