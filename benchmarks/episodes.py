@@ -5,7 +5,7 @@
 
 SmolLM2 calls no tools, so its first layers are given Qwen2.5's chat template, which TRL can parse, and a
 short supervised start: look up three pages, and then answer. That model is made once, in runs/, and both
-sides train all its weights, on groups of 8 at temperature 1. A page's text is random, so a group's episodes
+sides train all its weights, on groups of 8 at temperature 0.3. A page's text is random, so a group's episodes
 differ from their first result on. The first step is left out of the timing, and TRL's fastest setting counts.
 """
 
@@ -16,6 +16,7 @@ from pathlib import Path
 from against_trl import main
 
 GROUP, TOOL_TURNS, TOKENS_A_TURN = 8, 3, 40
+TEMPERATURE = 0.3  # low, so that nearly every episode takes all its turns
 WORDS = "river stone market winter garden letter bridge forest island engine silver window".split()  # noqa: SIM905
 
 
@@ -81,7 +82,7 @@ def recipe(job: dict) -> dict:
         "data": rows(job),
         "tools": [look_up],
         "rewards": [lambda messages: letters(messages)],
-        "rollout": {"group": GROUP},
+        "rollout": {"group": GROUP, "temperature": TEMPERATURE},
         "max_turns": TOOL_TURNS + 1,
         "max_new_tokens": TOKENS_A_TURN,
         "max_length": 512,
@@ -96,6 +97,7 @@ def trl_trainer(job: dict, model, arguments: dict):
     settings = trl.GRPOConfig(
         **arguments,
         num_generations=GROUP,
+        temperature=TEMPERATURE,
         max_completion_length=256,  # of all turns together, with the tools' results
         generation_kwargs={"max_new_tokens": TOKENS_A_TURN},
         max_tool_calling_iterations=TOOL_TURNS,

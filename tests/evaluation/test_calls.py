@@ -39,7 +39,7 @@ def scored(tiny, tmp_path, monkeypatch):
 
     def answer(job, scores, executor, prompts, most):
         told = {key: re.findall(r"at (\d)", job.tokenizer.decode(ids))[-1] for key, ids in prompts.items()}
-        return {key: json.dumps({"name": "f", "arguments": {"n": int(n)}}) for key, n in told.items()}
+        return {key: (json.dumps({"name": "f", "arguments": {"n": int(n)}}), None) for key, n in told.items()}
 
     def scored(**settings):
         evaluation = {"data": ROWS, "metrics": "tool_call_match", "best": "tool_call_match"}
@@ -50,7 +50,7 @@ def scored(tiny, tmp_path, monkeypatch):
         return event["metrics"]["eval/tool_call_match"], lines
 
     (file := tmp_path / "calls.jinja").write_text(TEMPLATE.replace("<|im_end|>", CALLS))
-    monkeypatch.setattr(evaluator, "answer", answer)
+    monkeypatch.setattr("tunery.evaluation.answering._sampled", answer)
     return scored
 
 
