@@ -236,6 +236,7 @@ def untyped(n):
         ({"tools": [look], "environment": Vault}, SettingError, "two are called 'look'"),
         ({"tools": [look], "method": "sft", "rewards": []}, SettingError, "sft runs no tools"),
         ({"tools": [look], "method": None, "rewards": []}, SettingError, "--rewards"),
+        ({"environment": object, "rewards": []}, SettingError, "Nothing scores"),
         ({"environment": look}, SettingError, "must work without arguments"),
         (
             {"tools": [look], "data": [{"prompt": "Hi", "tools": json.dumps([{"name": "x"}])}]},
@@ -243,7 +244,7 @@ def untyped(n):
             "'x'",
         ),
     ],
-    ids=range(6),
+    ids=range(7),
 )
 def test_what_cannot_work_is_refused_before_weights_load(job, tmp_path, no_weights, settings, error, message):
     with pytest.raises(error, match=message):

@@ -36,10 +36,6 @@ def with_episodes(job: Resolved) -> Resolved:
         return job.with_settings(rewards=[*recipe.rewards, *own])
     if listed:
         raise SettingError(f"rewards: {OWN_REWARD} needs an `environment` that has that method.")
-    if recipe.has_episodes and not recipe.rewards:
-        raise SettingError(
-            f"Nothing scores the episodes. Add --rewards file.py:name, or an environment with {OWN_REWARD}()."
-        )
     return job
 
 

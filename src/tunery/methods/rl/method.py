@@ -91,7 +91,10 @@ def _objective(algorithm: Algorithm, job: Resolved, network: LanguageNetwork) ->
 
 
 def _scores(job: Resolved) -> Scores:
-    assert job.rewards
+    if not job.rewards:  # a recipe cannot tell what its environment has
+        raise SettingError(
+            "Nothing scores the episodes. Add --rewards file.py:name, or give the environment a get_reward()."
+        )
     metrics = job.rewards.metrics() | {name: sft.METRICS[name] for name in ("loss", "perplexity")}
     play = Episodes(job).records if job.recipe.has_episodes else None
     metrics |= EVALUATED if play else {}
