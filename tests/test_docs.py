@@ -61,6 +61,9 @@ def home(tiny, tmp_path_factory):
     write_jsonl(folder / "chats.jsonl", chats)
     write_jsonl(folder / "prompts.jsonl", [{"prompt": prompt} for prompt, _ in pairs])
     write_jsonl(folder / "pairs.jsonl", [{"prompt": p, "chosen": c, "rejected": "no"} for p, c in pairs])
+    rated = [row | {"label": number % 2 == 0} for number, row in enumerate(chats[:20])]
+    write_jsonl(folder / "thumbs.jsonl", rated)
+    (folder / "kto_en_demo.json").write_text(json.dumps(rated))
     for name, header in {"faq": ["Q", "A"], "e2e": ["mr", "ref"], "e2e-test": ["mr", "ref"]}.items():
         write_csv(folder / f"{name}.csv", header, pairs[:8] if "test" in name else pairs)
     write_csv(folder / "survey.csv", ["Survey\n\nprompt", "completion"], pairs, ";")
@@ -68,6 +71,13 @@ def home(tiny, tmp_path_factory):
     write_csv(folder / "new.csv", ["text"], [["cat red"]])
     write_prose(folder / "chat.log", 20)
     (folder / "recipe.yaml").write_text(f"model: {CHAT}\ndata: chats.jsonl\n")
+    (folder / "axolotl.yml").write_text(
+        f"base_model: {CHAT}\nlearning_rate: 1e-4\ndatasets: [{{path: chats.jsonl, type: {{"
+        "field_instruction: prompt, field_output: completion}}]\n"
+    )
+    (folder / "llamafactory.yaml").write_text(f"model_name_or_path: {CHAT}\ndataset: a\ndataset_dir: .\n")
+    entry = {"file_name": "chats.jsonl", "columns": {"prompt": "prompt", "response": "completion"}}
+    (folder / "dataset_info.json").write_text(json.dumps({"a": entry}))
     with pytest.MonkeyPatch.context() as patch:
         patch.setenv("TUNERY_CACHE", str(folder / "cache"))
         settings = {"model": folder / CHAT, "data": sums, "eval": {"data": sums[:2]}, "max_new_tokens": 4}
@@ -175,7 +185,7 @@ def test_each_stand_in_has_a_real_file(shared, name):
 
 def test_the_generated_tables_are_current():
     pages = runpy.run_path(str(ROOT / "docs/generate.py"))["pages"]()
-    assert {"recipe.md", "switching.md"} <= {path.name for path in pages}
+    assert {"recipe.md", "their-keys.md"} <= {path.name for path in pages}
     for path, text in pages.items():
         assert path.read_text(encoding="utf-8") == text, "run `make docs`"
 

@@ -2,18 +2,20 @@
 
 import os
 import sys
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from itertools import dropwhile
 from typing import Any
 
 import numpy as np
 
 from tunery.core.console import notice
-from tunery.core.errors import DataError, ModelError, TrainingError
+from tunery.core.errors import DataError, ModelError, SettingError, TrainingError
 from tunery.core.types import Tokenizer
 from tunery.data.chat.template import Chat
 from tunery.data.chat.tokenizer import has_own_template, prepare_tokenizer, with_plain_template
 from tunery.data.encoders.seq2seq import with_source_template
+from tunery.data.images.attaching import Attached
+from tunery.data.images.finding import TEMPLATE_FILE, with_template_for_images
 from tunery.data.schema.messages import Message, RowError, Tool
 from tunery.devices.accelerators import open_device
 from tunery.methods.episodes.episode import transcript
@@ -28,6 +30,7 @@ from tunery.models.networks.frozen import load_frozen
 from tunery.models.networks.network import Network
 from tunery.models.networks.seq2seq import Seq2SeqNetwork
 from tunery.run.resolving import find_model
+from tunery.run.seeing import attach_album
 from tunery.run.targets import find_run, run_reading
 from tunery.sampling.generator import Rules
 from tunery.sampling.sampler import answer_text, sample, stop_tokens
@@ -42,7 +45,12 @@ class Conversation:
     """`settings` are recipe keys, and win over the run's."""
 
     def __init__(
-        self, target: str, checkpoint: str | None, temperature: float, settings: Mapping[str, Any]
+        self,
+        target: str,
+        checkpoint: str | None,
+        temperature: float,
+        settings: Mapping[str, Any],
+        images: Sequence[str] = (),
     ) -> None:
         run, which = find_run(target, checkpoint)
         saved: dict[str, Any] = {}
@@ -70,10 +78,13 @@ class Conversation:
         ):
             raise ModelError(f"{target} does not write text, so it cannot chat. Score it with `tunery eval`.")
 
-        self.tokenizer = tokenizer = _with_template(
-            load_tokenizer(ref), recipe, method, config.is_encoder_decoder
+        tokenizer = with_template_for_images(
+            load_tokenizer(ref), ref.file(TEMPLATE_FILE) if images else None, None
         )
+        self.tokenizer = tokenizer = _with_template(tokenizer, recipe, method, config.is_encoder_decoder)
         self.chat = Chat(self.tokenizer, recipe.template_args, recipe.date)
+        sees = hasattr(config, "vision_config")
+        self.images = Attached(images, self.chat.codec.processor if sees else None, recipe.image_urls)
         self.limit = position_limit(config, tokenizer)
         self.temperature, self.turns = temperature, 0
         self.history: list[Message] = []
@@ -81,18 +92,22 @@ class Conversation:
         device = open_device(recipe.device, recipe.precision)
         kind: type[Network] = Seq2SeqNetwork if config.is_encoder_decoder else CausalNetwork
         self.network = load_frozen(ref, kind, device, tokenizer)
+        if self.images.album:
+            attach_album(self.network, self.images.album, recipe.memory)
         self.stop_ids = stop_tokens(self.network.stock, tokenizer) | set(
             () if config.is_encoder_decoder else self.chat.stop_ids()
         )
         self.player = self.toolbox = None
         if recipe.has_episodes:
+            if images:
+                raise SettingError("--image cannot go with tools. Add --tools null --environment null.")
             self.player = Player(self.chat, recipe, recipe.max_new_tokens, self.limit or sys.maxsize)
             self.toolbox = Toolbox(self.player.toolkit, "this chat")
             if names := ", ".join(tool["function"]["name"] for tool in self.player.toolkit.schemas):
                 notice(f"The model may call {names}, with your rights.")
 
     def reply(self, text: str) -> str:
-        question = {"role": "user", "content": text}
+        question = {"role": "user", "content": text if self.history else self.images.to(text)}
         try:
             if self.player and self.toolbox:
                 return self._play(self.player, self.toolbox, question)

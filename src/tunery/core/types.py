@@ -30,6 +30,8 @@ class Info:
 
     columns: Mapping[str, Any] | None = None
     """The example's row, where a reward or a metric may ask for it."""
+    images: Sequence[str] | None = None
+    """The keys of its images, in hexadecimal."""
 
     def as_json(self) -> dict[str, Any]:
         known = {name: value for name, value in vars(self).items() if value is not None and value != ()}
@@ -59,6 +61,14 @@ class Prompted(Answered):
     """The prompt as a reward function gets it."""
     opening: Mapping[str, Any] | None = None
     """What an episode starts from: the `messages`, the row's own `tools`, and the template's `args`."""
+
+
+@dataclass(frozen=True, kw_only=True)
+class Rated(Answered):
+    """Of an answer with a thumb up or down. A bad one is no `reference`."""
+
+    prompt_length: int
+    desirable: bool
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -94,6 +104,8 @@ def read_info(stored: dict[str, Any]) -> Info:
     """The reverse of `as_json`, for an example of the data."""
     if stored.pop("unlabelled", False):
         stored["label"] = None
+    if "desirable" in stored:
+        return Rated(**stored)
     told_by = {"label": Labelled, "bytes": TextBlock, "continued": Prompted, "reference": Answered}
     return next((kind for name, kind in told_by.items() if name in stored), Info)(**stored)
 
@@ -201,3 +213,7 @@ class Step:
     total: int
     epoch: float
     metrics: Mapping[str, float]
+    evaluation: Mapping[str, float] = field(default_factory=dict)
+    """The latest evaluation's results, as SET/NAME."""
+    evaluated_at: int | None = None
+    """The step of that evaluation."""

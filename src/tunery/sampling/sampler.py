@@ -19,7 +19,7 @@ from tunery.sampling.generator import Generator, Guide, Request, Rules, Sample
 from tunery.sampling.memory import Memory
 from tunery.sampling.prepacked import prepacked
 from tunery.sampling.slots import Slots, slot_budget
-from tunery.sampling.waves import Waves
+from tunery.sampling.waves import Waves, text_layers
 
 Ended = Callable[[Request, Sample], None]
 
@@ -71,7 +71,7 @@ def in_turns(network: Network, rules: Rules) -> Iterator[Rules]:
     budget = slot_budget(network) / 2 if network.decoder else device.micro_batch_tokens * 2**20
     with ExitStack() as stack:
         for each in () if network.decoder else networks:
-            stack.enter_context(prepacked(each.stock))  # once, and not for each turn
+            stack.enter_context(prepacked(text_layers(each)))  # once, and not for each turn
         causal = [each for each in networks if isinstance(each, CausalNetwork)]
         yield rules._replace(memories={each: Memory(each, budget / len(causal)) for each in causal})
 
@@ -146,6 +146,6 @@ def answer_text(tokenizer: Tokenizer, found: Sample, continuing: Ids | None = No
     if continuing is None:
         return tokenizer.decode(ids).strip()
     # The whole prompt: its last token alone may be half a character, and garble the bytes after it.
-    lead = continuing.tolist()
+    lead = continuing[continuing >= 0].tolist()
     before, text = (tokenizer.decode(x, clean_up_tokenization_spaces=False) for x in (lead, lead + ids))
     return text[len(before) :]

@@ -49,7 +49,7 @@ class Waves:
                 if network.backend.scan == "rows":  # only the model's own cache knows that state
                     stack.enter_context(network.taking(PADDED))
                 if max(request.room for request in requests) >= _PACKING_REPAID_AT:
-                    stack.enter_context(prepacked(network.stock))
+                    stack.enter_context(prepacked(text_layers(network)))
             for group in self._groups(requests):
                 while group:
                     self.rows = self._fitting(group[:most])
@@ -100,6 +100,11 @@ class Waves:
             rows, tokens = rows[keep], tokens[put(torch.from_numpy(keep))]
             for decoder in decoders:
                 decoder.advance(keep, tokens)
+
+
+def text_layers(network: Network) -> Iterator[torch.nn.Module]:
+    """Those to prepack. An image's features must not depend on who asked for them first."""
+    return (layer for layer in network.stock.modules() if layer not in network.senses)
 
 
 def _open(network: Network, wave: Sequence[Request], memory: Memory | None) -> Decoder:

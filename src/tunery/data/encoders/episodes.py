@@ -10,6 +10,7 @@ from tunery.data.chat.sequences import Prompt
 from tunery.data.encoders.prompts import PromptEncoder
 from tunery.data.schema.columns import Cells
 from tunery.data.schema.conversation import Conversation, conversation
+from tunery.data.schema.images import OPENING
 from tunery.data.schema.messages import ChatMessage, Message, RowError, Tool
 from tunery.settings.data import Source
 from tunery.settings.tokenizing import Tokenizing
@@ -40,6 +41,8 @@ class EpisodeEncoder(PromptEncoder):
     ) -> tuple[Prompt, Message | None]:
         left_to_reset = self._resets and messages[-1] == ChatMessage("user")
         chat = conversation(messages[:-1] if left_to_reset else messages, cells, self.source.system)
+        if any(OPENING in message["content"] for message in chat.messages):
+            raise RowError("an episode cannot hold images. Remove them, or the tools and the environment.")
         known = [tool["function"]["name"] for tool in self._tools]
         if lacking := [t["function"]["name"] for t in chat.tools or () if t["function"]["name"] not in known]:
             raise RowError(
@@ -50,7 +53,7 @@ class EpisodeEncoder(PromptEncoder):
         chat = replace(chat, messages=chat.messages + unasked, tools=chat.tools or self._tools or None)
         return chat, self.continuing("", answer)[1]
 
-    def _is_empty(self, prompt: Prompt, given: str | list[Message]) -> bool:
+    def _is_empty(self, prompt: Prompt, given: object) -> bool:
         return not self._resets and super()._is_empty(prompt, given)
 
     def _opening(self, prompt: Prompt) -> dict[str, Any]:

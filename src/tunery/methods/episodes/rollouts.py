@@ -77,8 +77,6 @@ class Episodes:
                 "This run's rows were prepared without tools or an environment. Start a new run from it with "
                 "--model, or evaluate it on rows that you give with --data."
             )
-        if (prompt.parts[0].ids < 0).any():
-            raise SettingError(f"tools and environment take no images, and {where} has one. Remove it.")
         return self._player.episode(info.opening, Toolbox(self._player.toolkit, where), seed)
 
 

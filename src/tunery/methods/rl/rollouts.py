@@ -8,6 +8,7 @@ from numpy.typing import ArrayLike
 
 from tunery.core.console import warn
 from tunery.core.types import Completion, Example, Ids, Numbers, Prompted, Tokens
+from tunery.data.images.showing import readable
 from tunery.data.store.feed import DataFeed
 from tunery.loop.executor import Executor
 from tunery.methods.episodes.rollouts import Episodes, episode_metrics, shown
@@ -66,7 +67,10 @@ class RolloutFeed:
         self._watch(rewards[:, 0])
         if number % -(-self._rollouts // _TIMES_SHOWN) == 0:
             self.samples += [
-                shown({"prompt": self._job.tokenizer.decode(prompts[place].prompt)} | records[place])
+                shown(
+                    {"prompt": readable(self._job.tokenizer, cast(Ids, prompts[place].prompt))}
+                    | records[place]
+                )
                 for place in range(0, len(prompts), group)[:_SAMPLES_SHOWN]
             ]
 
