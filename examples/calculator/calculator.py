@@ -1,7 +1,7 @@
 """A calculator, the reward for using it well, and generated data. Run this file to write the data.
 
-The supervised rows show only how to call the tool, on bare sums. The rows for RL are word problems, with the
-right number and no worked answer, so the model has to find out which sum each one asks for.
+The supervised chats are a poor teacher's: four in ten use the calculator, and the rest guess. The rows for RL
+have only the right number, from which the model has to find out that guessing does not pay.
 """
 
 import json
@@ -29,12 +29,6 @@ def correct(completions, result):
     return [float(text.strip() == str(right)) for text, right in zip(completions, result, strict=True)]
 
 
-SUMS = {
-    "+": ["What is {a} plus {b}?", "Add {a} and {b}."],
-    "-": ["What is {a} minus {b}?", "Take {b} away from {a}."],
-    "*": ["What is {a} times {b}?", "Multiply {a} by {b}."],
-    "/": ["What is {a} divided by {b}?", "Divide {a} by {b}."],
-}
 PROBLEMS = {
     "+": [
         "{name} has {a} {things} and finds {b} more. How many now?",
@@ -57,7 +51,7 @@ NAMES = ["Ann", "Ben", "Eva", "Joe", "Kim", "Leo", "Mia", "Sam"]
 THINGS = ["apples", "books", "cards", "coins", "eggs", "pens", "shells", "toys"]
 
 
-def questions(wordings, chance):
+def questions(chance):
     """Endless questions, each with its sum. No two have the same sum."""
     seen = set()
     while True:
@@ -66,25 +60,24 @@ def questions(wordings, chance):
         if (expression := f"{a}{sign}{b}") not in seen:
             seen.add(expression)
             words = {"name": chance.choice(NAMES), "things": chance.choice(THINGS)}
-            yield chance.choice(wordings[sign]).format(a=a, b=b, **words), expression
+            yield chance.choice(PROBLEMS[sign]).format(a=a, b=b, **words), expression
 
 
-def worked(question, expression, tools):
+def worked(question, expression, chance):
+    asked, result = {"role": "user", "content": question}, calculate(expression)
+    if chance.random() >= 0.4:
+        return [asked, {"role": "assistant", "content": str(round(int(result), -1))}]
     call = {"type": "function", "function": {"name": "calculate", "arguments": {"expression": expression}}}
-    messages = [
-        {"role": "user", "content": question},
-        {"role": "assistant", "content": "", "tool_calls": [call]},
-        {"role": "tool", "content": calculate(expression)},
-        {"role": "assistant", "content": calculate(expression)},
-    ]
-    return {"messages": messages, "tools": tools}
+    calling = {"role": "assistant", "content": "", "tool_calls": [call]}
+    return [asked, calling, {"role": "tool", "content": result}, {"role": "assistant", "content": result}]
 
 
 def write(folder):
     from transformers.utils import get_json_schema
 
-    sums, problems = questions(SUMS, random.Random(0)), questions(PROBLEMS, random.Random(1))
-    files = {"sums": [worked(*next(sums), [get_json_schema(calculate)]) for _ in range(160)]}
+    chance, tools = random.Random(0), [get_json_schema(calculate)]
+    problems = questions(chance)
+    files = {"chats": [{"messages": worked(*next(problems), chance), "tools": tools} for _ in range(256)]}
     for name, count in {"test": 200, "dev": 64, "train": 1000}.items():
         asked = (next(problems) for _ in range(count))
         files[name] = [{"prompt": text, "result": int(calculate(expression))} for text, expression in asked]

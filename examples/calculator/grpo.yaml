@@ -1,4 +1,4 @@
-# After sft.yaml: the model learns from rewards alone to solve word problems with its calculator.
+# After sft.yaml: the model learns from rewards alone to use its calculator every time.
 method: grpo
 model: runs/calculator-sft
 data: runs/calculator-data/train.jsonl
@@ -12,6 +12,6 @@ lr: 3e-4
 schedule: constant
 batch_size: 32
 rollout: {group: 4}
-steps: 30
-eval: {data: runs/calculator-data/dev.jsonl, every: 15}
+steps: 20
+eval: {data: runs/calculator-data/dev.jsonl, every: 10}
 out: runs/calculator
