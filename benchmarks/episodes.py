@@ -114,7 +114,7 @@ if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
     parser.add_argument("--batch-size", type=int, default=8)
     parser.add_argument("--layers", type=int, default=10)
-    parser.add_argument("--start-steps", type=int, default=40)
+    parser.add_argument("--start-steps", type=int, default=60)
     parser.add_argument("--kl", type=float, default=0.04)
     parser.add_argument("--micro-batches", type=int, nargs="+", default=[4], help="for TRL to try")
     parser.set_defaults(steps=6)
