@@ -1,4 +1,4 @@
-"""What the GRPO and DPO benchmarks share. Each gives `recipe(job)` and `trl_trainer(job, model, args)`."""
+"""What the benchmarks against TRL share. Each gives `recipe(job)` and `trl_trainer(job, model, args)`."""
 
 import argparse
 import json

@@ -21,7 +21,7 @@ ROOT = Path(__file__).parents[1]
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
 CHAT = "HuggingFaceTB/SmolLM2-135M-Instruct"
 SHORT = {"train": "--steps 2 --max-new-tokens 4", "resume": "--steps 3", "eval": "--max-new-tokens 4"}
-ONLY_PARSED = re.compile("doctor|A3B|--devices|--push|examples/")
+ONLY_PARSED = re.compile("doctor|sweep|A3B|--devices|--push|examples/")
 """These start processes, reach the Hub or need real data. Other tests run them."""
 
 
@@ -40,6 +40,7 @@ def home(tiny, tmp_path_factory):
     labels = {"id2label": {0: "NEGATIVE", 1: "POSITIVE"}}
     for name, model in {
         CHAT: tiny(),
+        "HuggingFaceTB/SmolLM2-360M-Instruct": tiny("qwen"),
         "distilbert/distilgpt2": tiny("gpt2", n_layer=6),
         "google-bert/bert-base-cased": tiny("bert"),
         "google-t5/t5-small": tiny("t5"),

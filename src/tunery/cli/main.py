@@ -12,7 +12,19 @@ from pathlib import Path
 from typing import Any
 
 import tunery
-from tunery.cli.handlers import chat, doctor, evaluate, export, inspect, report, resume, train
+from tunery.cli.handlers import (
+    chat,
+    doctor,
+    evaluate,
+    export,
+    inspect,
+    plan,
+    predict,
+    report,
+    resume,
+    sweep,
+    train,
+)
 from tunery.core.errors import TuneryError
 
 Parser = argparse.ArgumentParser
@@ -22,6 +34,10 @@ _DEVICES = "auto|cpu|cuda|mps|xpu|xla"
 _EVAL_KEYS = (
     "Recipe keys are flags too, such as --data FILE, --data.limit N, --columns.prompt NAME, "
     "--max-new-tokens N, --eval.answer-pattern, --device and --precision."
+)
+_PREDICT_KEYS = (
+    "--data names the rows. Other recipe keys are flags too, such as --columns.prompt NAME, --system TEXT, "
+    "--max-new-tokens N, --max-length N and --devices N. After a kill, the same command goes on."
 )
 
 
@@ -83,8 +99,24 @@ def _parser(arguments: Sequence[str], every_command: bool = False) -> Parser:
     flag("--show", default="3", metavar="N|all", help="how many examples of each source (default: 3)")
     flag("--json", action="store_true", help="print JSON and nothing else")
 
+    flag = add(plan, keys="[RECIPE.yaml]")
+    flag("recipe", nargs="?", type=Path, metavar="RECIPE.yaml", help="settings; flags win over them")
+    flag("--on", metavar="GPU", help="such as L4, A100 or 8xH100 (default: this machine)")
+    flag("--json", action="store_true", help="print JSON and nothing else")
+
     flag = add(resume, keys="RUN")
     flag("run", metavar="RUN", help="a run folder")
+    flag(
+        "--checkpoint",
+        metavar="best|last|STEP",
+        help="where a fork, named with --out, starts (default: last)",
+    )
+
+    flag = add(sweep, keys="[RECIPE.yaml] --vary KEY=A,B --out FOLDER")
+    flag("recipe", nargs="?", type=Path, metavar="RECIPE.yaml", help="settings; flags win over them")
+    flag("--vary", action="append", required=True, metavar="KEY=A,B", help="a key and the values to try")
+    flag("--stop-early", action="store_true", help="stop the worse half after a quarter, and after half")
+    flag("--json", action="store_true", help="print JSON and nothing else")
 
     flag = add(evaluate, "eval", keys="RUN|MODEL", epilog=_EVAL_KEYS)
     flag("target", metavar="RUN|MODEL", help="a run folder, a checkpoint, a model's folder or a hub id")
@@ -95,10 +127,15 @@ def _parser(arguments: Sequence[str], every_command: bool = False) -> Parser:
         action=argparse.BooleanOptionalAction,
         help="score the model that the run started from too (default: for the table, not for --json)",
     )
-    flag(
-        "--to", metavar="PATH", help="a folder or .jsonl file for the predictions (default: RUN/predictions)"
-    )
+    flag("--to", metavar="PATH", help="a folder, .jsonl or .csv for predictions (default: RUN/predictions)")
     flag("--json", action="store_true", help="print JSON and nothing else")
+
+    flag = add(predict, keys="RUN|MODEL --data FILE --to FILE", epilog=_PREDICT_KEYS)
+    flag("target", metavar="RUN|MODEL", help="a run folder, a checkpoint, a model's folder or a hub id")
+    flag("--to", required=True, metavar="FILE", help="a .jsonl or .csv file")
+    flag("--checkpoint", metavar="best|last|STEP", help="default: best")
+    flag("--temperature", type=float, default=0.0, metavar="T", help="default: 0, the likeliest answer")
+    flag("--top-k", type=int, metavar="K", help="how many of a classifier's labels to rank (default: 3)")
 
     flag = add(chat)
     flag("target", metavar="RUN|MODEL", help="a run folder, a checkpoint, a model's folder or a hub id")

@@ -22,9 +22,15 @@ _SAMPLE_ROWS = 200
 
 
 def choose_method(
-    opened: Sequence[Opened], config: PreTrainedConfig, rewarded: bool, evaluation: bool = False
+    opened: Sequence[Opened],
+    config: PreTrainedConfig,
+    rewarded: bool,
+    evaluation: bool = False,
+    taught: bool = False,
 ) -> tuple[MethodName, str]:
     """The method, and the reason for it. The first source that has columns decides."""
+    if taught:
+        return "distill", "the recipe has a teacher"
     if rewarded:
         return "grpo", "the recipe has rewards"
     table = next((rows for rows in opened if not rows.running_text), None)
@@ -60,6 +66,8 @@ def choose_method(
         if len(names) <= 1:
             return "mlm", "the rows are bare texts and the model is a masked one"
         return "classify", "the data is a table and the model is an encoder"
+    if not given and {"prediction", "probabilities"} <= columns:
+        return "classify", "the rows are a classifier's predictions"
     # Instruction data often has a category too, which is not what it is for.
     roles = Columns(shapes.ROLES, None).match(names).keys()
     answered = {"messages", "input_ids", "instances"} & roles or {"prompt", "completion"} <= roles

@@ -13,7 +13,7 @@ import yaml
 from tunery.core.errors import StorageError
 from tunery.core.types import Event
 from tunery.report.thumbnails import Thumbnails
-from tunery.storage.folder import read_events
+from tunery.storage.folder import best_step, checkpoints_in, read_events
 
 THROUGHPUT = "tokens/s"
 
@@ -31,6 +31,9 @@ class Series:
             self.values.pop()
         self.steps.append(step)
         self.values.append(value if value is not None and math.isfinite(value) else math.nan)
+
+    def by_step(self) -> dict[int, float]:
+        return dict(zip(map(int, self.steps), self.values, strict=True))
 
     @property
     def total(self) -> float:
@@ -52,6 +55,12 @@ class RunRecord:
     """The last samples, by set."""
     confusion: dict[str, dict[str, Any]] = field(default_factory=dict)
     """The last matrix of each set, with its step."""
+    classes: dict[str, dict[str, Any]] = field(default_factory=dict)
+    """Each set's last scores by label, with their step."""
+    intervals: dict[int, dict[str, list[float]]] = field(default_factory=dict)
+    """By step and metric."""
+    best_step: int | None = None
+    """As its last checkpoint has it. The curve cannot tell, as not every evaluation counts."""
 
 
 def read_run(folder: Path, name: str) -> RunRecord:
@@ -62,6 +71,7 @@ def read_run(folder: Path, name: str) -> RunRecord:
         recipe=_mapping(folder / "recipe.yaml", yaml.safe_load),
         environment=_mapping(folder / "run.json", json.loads),
         data=_mapping(folder / "data.json", json.loads),
+        best_step=best_step(saved[max(saved)]) if (saved := checkpoints_in(folder)) else None,
         thumbnails=Thumbnails(folder),
     )
     for event in read_events(folder):
@@ -75,6 +85,9 @@ def read_run(folder: Path, name: str) -> RunRecord:
                 _add(run.eval, step, event.get("metrics") or {})
                 for set_name, matrix in (event.get("confusion") or {}).items():
                     run.confusion[set_name] = {**matrix, "step": step}
+                for set_name, labels in (event.get("classes") or {}).items():
+                    run.classes[set_name] = {"labels": labels, "step": step}
+                run.intervals[step] = event.get("intervals") or {}
             case "samples":
                 (run.after if step else run.before)[event["set"]] = event
     return run

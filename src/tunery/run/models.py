@@ -21,6 +21,7 @@ from tunery.models.loading.untrained import untrained_tokens
 from tunery.models.networks.causal import CausalNetwork
 from tunery.models.weights.finite import first_not_finite
 from tunery.run.job import Job
+from tunery.run.live import stock_of
 from tunery.run.seeing import sight
 from tunery.storage.folder import read_json
 from tunery.storage.models import ADAPTER_CONFIG
@@ -100,7 +101,7 @@ def _untrained(job: Job, model: PreTrainedModel, trained: set[int]) -> list[int]
     used = {
         token for example in examples for part in example.parts for token in part.ids[part.ids >= 0].tolist()
     }
-    if job.rewards:  # a prompt need not hold the token that ends its answer
+    if job.rewards or job.recipe.teacher:  # a prompt need not hold the token that ends its answer
         used.update(eos_ids(model))
     if found := untrained_tokens(model, used - trained, list(job.tokenizer.added_tokens_decoder)):
         names = ", ".join(job.tokenizer.convert_ids_to_tokens(found[:10]))
@@ -150,6 +151,10 @@ def _first_shard(ref: ModelRef) -> Path | None:
 
 def model_to_score(job: Job, device: Device, checkpoint: Path | None) -> PreTrainedModel:
     recipe = job.recipe
+    if job.base is None:  # the twin of a live model
+        fit_vocabulary(stock := stock_of(recipe.model), job.tokenizer)
+        job.method.configure(job, stock)
+        return recipe.model
     if recipe.lora or (recipe.from_scratch and not checkpoint):
         # Not merged, as in training: 16 or 4 bits would round much of an adapter away.
         return trainable_model(job, device, checkpoint)

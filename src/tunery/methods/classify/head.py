@@ -7,9 +7,9 @@ from typing import Any
 import numpy as np
 import torch
 from torch.nn import functional
-from transformers import PreTrainedConfig, PreTrainedModel
+from transformers import PreTrainedConfig
 
-from tunery.core.types import Example, Labelled
+from tunery.core.types import Example, Labelled, PreTrainedModel
 from tunery.data.schema.labels import Task
 from tunery.loop.objective import Loss
 from tunery.methods.method import Resolved
@@ -75,22 +75,22 @@ class LabelLoss:
         logits = network.logits(batch)
         losses = self.losses(logits, batch).tolist()
         return [
-            self._prediction(row) | ({"loss": loss, "count": 1} if self.count(example) else {})
+            prediction(self.task, row) | ({"loss": loss, "count": 1} if self.count(example) else {})
             for row, loss, example in zip(logits.cpu(), losses, batch.examples, strict=True)
         ]
 
-    def _prediction(self, logits: torch.Tensor) -> dict[str, Any]:
-        task = self.task
-        if task.kind == "regression":
-            return {"prediction": logits.item()}
-        if task.kind == "single_label":
-            return {
-                "prediction": task.labels[int(logits.argmax())],
-                "probability": logits.softmax(0).max().item(),
-            }
-        chosen = (logits > 0).nonzero()[:, 0]
-        names = [task.labels[place] for place in chosen.tolist()]
-        return {"prediction": names, "probability": logits[chosen].sigmoid().tolist()}
+
+def prediction(task: Task, logits: torch.Tensor) -> dict[str, Any]:
+    if task.kind == "regression":
+        return {"prediction": logits.item()}
+    if task.kind == "single_label":
+        return {
+            "prediction": task.labels[int(logits.argmax())],
+            "probability": logits.softmax(0).max().item(),
+        }
+    chosen = (logits > 0).nonzero()[:, 0]
+    names = [task.labels[place] for place in chosen.tolist()]
+    return {"prediction": names, "probability": logits[chosen].sigmoid().tolist()}
 
 
 def name_outputs(job: Resolved, model: PreTrainedModel) -> None:
