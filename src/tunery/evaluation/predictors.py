@@ -9,9 +9,10 @@ import torch
 from tunery.core.console import warn
 from tunery.core.types import Example, Ids, Prompted
 from tunery.data.schema.predicted import NOTE, PREDICTION
-from tunery.evaluation.answering import answer
+from tunery.evaluation.answering import answer, outcomes
 from tunery.loop.executor import Executor
 from tunery.methods.classify.head import head_task, prediction
+from tunery.methods.episodes.rollouts import Episodes
 from tunery.methods.method import Resolved, Scores
 from tunery.models.batch import Batch
 from tunery.models.networks.classifier import ClassifierNetwork
@@ -38,7 +39,7 @@ class _Unfinished(str):
 
 def choose_predictor(job: Resolved, temperature: float, top_k: int | None) -> Predictor:
     if not issubclass(job.network, ClassifierNetwork):
-        found = _answering(job, temperature)
+        found = (_playing if job.recipe.has_episodes else _answering)(job, temperature)
     else:
         found = _REWARDING if job.recipe.method == "reward" else _classifying(job, top_k)
         if temperature:
@@ -65,6 +66,21 @@ def _answering(job: Resolved, temperature: float) -> Predictor:
         ]
 
     return Predictor((PREDICTION, NOTE), predict)
+
+
+def _playing(job: Resolved, temperature: float) -> Predictor:
+    episodes = Episodes(job.with_settings(rollout=job.recipe.rollout.changed(temperature=temperature)))
+    cut = {NOTE: "the episode is cut at max_turns, max_new_tokens or max_length"}
+
+    def predict(executor: Executor, examples: Mapping[int, Example]) -> list[Added]:
+        played = outcomes(job, Scores({}, play=episodes.records), executor, dict(examples), 0)
+        return [
+            {PREDICTION: record["answer"], "episode": record["messages"]}
+            | (cut if record["episode"]["unfinished"] else {})
+            for record in played.values()
+        ]
+
+    return Predictor((PREDICTION, NOTE, "episode"), predict)
 
 
 def _classifying(job: Resolved, top_k: int | None) -> Predictor:

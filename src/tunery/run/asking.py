@@ -17,6 +17,7 @@ from tunery.data.schema.messages import fold
 from tunery.data.store.fates import Distinct
 from tunery.data.store.prepare import Encoder
 from tunery.methods.classify.classify import expected
+from tunery.methods.episodes.rollouts import episode_encoder
 from tunery.methods.supervised import sft
 from tunery.models.networks.classifier import ClassifierNetwork
 from tunery.run.job import Job, prepare_eval
@@ -67,6 +68,8 @@ def _encoder(job: Job, rows: Opened, own_columns: bool) -> Encoder:
     if issubclass(job.network, ClassifierNetwork):
         wanted = replace(expected(job, rows, evaluation=True), keep_columns=False)
         return UnlabelledEncoder(job.tokenizer, recipe, reading(labelled.ROLES), wanted)
+    if recipe.has_episodes:
+        return episode_encoder(job, reading(UnansweredEncoder.roles))
     return _prompt_encoder(job, reading(UnansweredEncoder.roles), names)
 
 

@@ -108,6 +108,8 @@ def test_training_eval_chat_and_the_report_play_the_same_episodes(job, tmp_path,
     assert {e["samples"][0]["answer"] for e in run.metrics if "samples" in e} == {f"{steps}\n[assistant] cat"}
     assert main(["report", str(run.path), "--to", str(tmp_path / "page.html")]) == 0
     assert "[tool] dog\n[assistant] cat" in (tmp_path / "page.html").read_text(encoding="utf-8")
+    predicted = tunery.predict(run.path, ROWS[:1], tmp_path / "predicted.jsonl", **EXACT).read_text("utf-8")
+    assert (json.loads(predicted)["prediction"], len(json.loads(predicted)["episode"])) == ("cat", 3)
     capsys.readouterr()
     assert main(["chat", str(run.path), "--prompt", "Say green", *FLAGS]) == 0
     shown = capsys.readouterr()

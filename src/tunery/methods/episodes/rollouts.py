@@ -9,6 +9,7 @@ from tunery.core.errors import DataError, SettingError, TrainingError
 from tunery.core.metric import Metric, Record
 from tunery.core.types import Completion, Example, Prompted
 from tunery.data.chat.template import Chat
+from tunery.data.encoders.episodes import EpisodeEncoder
 from tunery.loop.executor import Executor
 from tunery.methods.episodes.episode import Episode, transcript
 from tunery.methods.episodes.player import Player
@@ -20,6 +21,7 @@ from tunery.metrics.answers import share
 from tunery.models.networks.network import Network
 from tunery.sampling.generator import Guide, Rules
 from tunery.sampling.sampler import stop_tokens
+from tunery.settings.data import Source
 from tunery.settings.rl import Reward
 
 _KINDS = ("malformed", "unknown", "exception", "timeout")
@@ -37,6 +39,11 @@ def with_episodes(job: Resolved) -> Resolved:
     if listed:
         raise SettingError(f"rewards: {OWN_REWARD} needs an `environment` that has that method.")
     return job
+
+
+def episode_encoder(job: Resolved, source: Source) -> EpisodeEncoder:
+    toolkit = Toolkit(job.recipe)
+    return EpisodeEncoder(job.tokenizer, job.recipe, source, toolkit.schemas, toolkit.has("reset"))
 
 
 class Episodes:

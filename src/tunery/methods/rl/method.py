@@ -9,13 +9,11 @@ from transformers import PreTrainedConfig
 
 from tunery.core.errors import SettingError
 from tunery.core.types import Completion, Example, Feed, Stateful
-from tunery.data.encoders.episodes import EpisodeEncoder
 from tunery.data.encoders.prompts import PromptEncoder
 from tunery.data.readers.base import Opened
 from tunery.data.store.feed import DataFeed
 from tunery.loop.executor import Executor
-from tunery.methods.episodes.rollouts import EVALUATED, Episodes, with_episodes
-from tunery.methods.episodes.toolkit import Toolkit
+from tunery.methods.episodes.rollouts import EVALUATED, Episodes, episode_encoder, with_episodes
 from tunery.methods.method import Companion, FeedPlan, Method, Resolved, Scores, against_reference
 from tunery.methods.rl.policy import Algorithm, Policy
 from tunery.methods.rl.rollouts import RolloutFeed, completed, completion_text
@@ -61,8 +59,7 @@ class Rollouts(FeedPlan[Policy]):
 
 def _encoder(job: Resolved, opened: Opened, evaluation: bool) -> PromptEncoder:
     if job.recipe.has_episodes:
-        toolkit = Toolkit(job.recipe)
-        return EpisodeEncoder(job.tokenizer, job.recipe, opened.source, toolkit.schemas, toolkit.has("reset"))
+        return episode_encoder(job, opened.source)
     return PromptEncoder(job.tokenizer, job.recipe, opened.source, sft.start_token(job))
 
 
