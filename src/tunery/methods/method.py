@@ -113,6 +113,8 @@ class Scores:
     """An example as the model is given it."""
     answered: Callable[[Executor, Mapping[int, Example]], Iterable[Example]] = lambda _, found: found.values()
     """The examples to score, from some of a set's by index, if the model first has to answer them."""
+    play: Callable[[Executor, Sequence[Example], Sequence[int]], list[dict[str, Any]]] | None = None
+    """Where an answer is a whole episode: from examples and their seeds to what metrics see of each."""
 
 
 class FeedPlan(Generic[S]):
