@@ -10,6 +10,7 @@ from tunery.storage.folder import Run
 
 def report(runs: Sequence[str], to: Path | None) -> Path:
     folders = [Run(run).path for run in runs]
-    if to is None and (to := folders[0] / "report.html").exists() and not is_report(to):
-        raise SettingError(f"{to} is not a report of tunery's, and would be replaced. Name a file with --to.")
-    return write_report(folders, to)
+    own = folders[0] / "report.html"
+    if to is None and own.exists() and not is_report(own):
+        raise SettingError(f"{own} is not a report of tunery's, and would be replaced. Name a file with --to.")
+    return write_report(folders, to or own)
