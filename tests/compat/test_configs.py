@@ -94,9 +94,9 @@ def test_llama_factorys_defaults_fill_what_is_unsaid(factory):
     recipe = recipe_of(factory())
     keys = "method batch_size epochs lr schedule seed max_length precision bad_rows"
     assert picked(recipe, keys) == ["sft", 8, 3, 5e-5, "linear", 42, 2048, "fp32", "skip"]
-    assert picked(recipe["lora"], "rank alpha dropout targets") == [8, 16, 0, None]
+    assert picked(recipe["lora"], "rank alpha dropout targets train") == [8, None, 0, None, []]
     lora = recipe_of(factory(lora_rank=4, lora_target="q_proj, v_proj", additional_target="norm"))["lora"]
-    assert picked(lora, "alpha targets train") == [8, ["q_proj", "v_proj"], ["norm"]]
+    assert picked(lora, "rank targets train") == [4, ["q_proj", "v_proj"], ["norm"]]
 
 
 def test_axolotl_counts_batches_intervals_and_held_out_rows(axolotl):
@@ -222,6 +222,68 @@ def test_stages_and_their_keys(axolotl, factory):
     assert picked(recipe_of(path), "method beta undesirable_weight") == ["kto", 0.5, 2]
 
 
+def test_spelt_out_preferences_are_joined_without_the_template(axolotl, tokens):
+    rows = [{"q": "red", "chosen": "cat", "rejected": "dog", "system": "Be small"}]
+    rows.append(rows[0] | {"system": ""})
+    for frame, prompts in ((None, ["red", "red"]), ("{system}[{prompt}]", ["Be small[red]", "[red]"])):
+        path = axolotl(rows, {"type": {"field_prompt": "q", "prompt_format": frame}}, rl="dpo")
+        assert examples(path) == [tokens(prompt, "cat<|im_end|>") for prompt in prompts]
+    path = axolotl(
+        [{"prompt": "red:", "completion": "cat", "label": True}], {"type": {"field_label": "label"}}, rl="kto"
+    )
+    assert examples(path) == [tokens("red:", "cat<|im_end|>")]
+
+
+def test_an_entrys_template_wins_but_the_tokenizers_is_the_configs(axolotl):
+    jinja = "{% for message in messages %}{{ message.content }}{% endfor %}"
+    assert (
+        recipe_of(axolotl(entry={"chat_template": "chatml"}, chat_template_jinja=jinja))["template"] is None
+    )
+    assert recipe_of(axolotl(entry={"chat_template": "tokenizer_default"}, chat_template="alpaca"))[
+        "template"
+    ]
+
+
+@pytest.mark.parametrize("keys", [{"resize_vocab": True}, {"add_tokens": "<a>"}])
+def test_a_resized_vocabulary_trains_in_full_beside_the_adapter(factory, keys):
+    assert recipe_of(factory(**keys))["lora"]["train"] == ["embed_tokens", "lm_head"]
+    assert recipe_of(factory(**keys, additional_target="norm"))["lora"]["train"] == ["norm"]
+
+
+def test_a_models_own_balancing_loss_is_kept(axolotl, tiny):
+    model = tiny("qwen3_moe", output_router_logits=True, router_aux_loss_coef=0.02)
+    assert recipe_of(axolotl(base_model=str(model)))["balancing_loss"] == 0.02
+
+
+def test_an_offline_tracker_does_not_go_online(axolotl, monkeypatch):
+    path = axolotl(wandb_project="mine", wandb_mode="offline")
+    monkeypatch.delenv("WANDB_MODE", raising=False)
+    with pytest.raises(SettingError, match="WANDB_MODE=offline"):
+        recipe_of(path)
+    monkeypatch.setenv("WANDB_MODE", "offline")
+    assert recipe_of(path)["trackers"] == ["wandb"]
+    assert recipe_of(axolotl(wandb_log_model="end"))["log_model"] is None
+
+
+def test_the_first_of_several_evaluation_sets_stops_a_run(axolotl, tmp_path):
+    sets = [{"path": str(tmp_path / "rows.jsonl"), "type": "chat_template"}] * 2
+    assert recipe_of(axolotl(test_datasets=sets, early_stopping_patience=1))["eval"]["best"] == "rows/loss"
+
+
+def test_a_plan_counts_a_batch_on_each_named_gpu(axolotl, capsys):
+    assert tunery.plan(path := axolotl(), on="4xH100")["steps"] == 5
+    capsys.readouterr()
+    assert main(["plan", str(path), "--on", "4xH100", "--json"]) == 0
+    assert json.loads(capsys.readouterr().out)["steps"] == 5
+
+
+def test_a_stray_key_does_not_make_a_trl_command_llama_factorys():
+    with pytest.raises(SettingError, match=r"^--lora_rank is unknown[^\n]*$"):
+        read_settings(
+            None, {"model_name_or_path": "m", "dataset_name": "d", "use_peft": True, "lora_rank": 8}
+        )
+
+
 def test_swapped_data_keeps_the_configs_type_if_it_has_its_columns(axolotl, tmp_path):
     path = axolotl(TASKS, {"type": "alpaca", "path": "someone/else", "split": "train[:10%]"})
     assert recipe_of(path, data=str(tmp_path / "rows.jsonl"))["data"][0]["format"]["completion"] == "{output}"
@@ -260,6 +322,7 @@ def test_axolotl_keys_are_refused_by_name(axolotl, keys, message):
     ("keys", "message"),
     [
         ({"use_galore": True}, "^use_galore would change the result"),
+        ({"finetuning_type": "freeze", "freeze_vision_tower": False}, "freeze with image layers"),
         ({"stage": "ppo"}, "^stage ppo is not supported"),
         ({"stage": "dpo"}, "mine.ranking must be true"),
         ({"dataset": "mien"}, "has no entry 'mien'. Did you mean mine"),
@@ -302,6 +365,8 @@ def test_a_stream_is_read_as_far_as_the_steps_need(axolotl, tmp_path):
 def test_python_trains_a_config_and_the_run_keeps_how_rows_are_read(factory, tmp_path):
     tags = {"role_tag": "who", "content_tag": "says"}
     path = factory([{"conversations": chat("who", "says")}], {"formatting": "sharegpt", "tags": tags})
-    run = tunery.train(path, max_steps=1, out=tmp_path / "run", lora={"rank": 2}, batch_size=1)
-    assert picked(run.recipe["lora"], "rank alpha") == [2, 16]
+    run = tunery.train(
+        path, add_tokens="<a>", max_steps=1, out=tmp_path / "run", lora={"rank": 2}, batch_size=1
+    )
+    assert picked(run.recipe["lora"], "rank alpha") == [2, 4]
     assert tunery.evaluate(run, data=tmp_path / "data" / "mine.json", max_new_tokens=1)

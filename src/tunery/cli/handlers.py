@@ -9,13 +9,15 @@ from tunery.core.errors import DataError, SettingError
 from tunery.core.imports import importing
 
 
-def _settings(options: argparse.Namespace, varied: dict[str, Any] | None = None) -> dict[str, Any]:
+def _settings(
+    options: argparse.Namespace, varied: dict[str, Any] | None = None, **implied: Any
+) -> dict[str, Any]:
     """The recipe file with the flags over it, checked before torch is imported."""
     from tunery.cli.flags import recipe_values
     from tunery.compat.reading import read_settings, with_their_file
     from tunery.settings.loading import make_recipe, merge
 
-    settings = read_settings(options.recipe, with_their_file(recipe_values(options)))
+    settings = read_settings(options.recipe, with_their_file(recipe_values(options)) | implied)
     make_recipe(merge(settings, varied or {}))
     return settings
 
@@ -52,7 +54,9 @@ def inspect(options: argparse.Namespace) -> Any:
 
 def plan(options: argparse.Namespace) -> Any:
     """Estimate memory and time, here or on a named GPU, without loading weights."""
-    settings = _settings(options)
+    from tunery.devices.gpus import devices_in
+
+    settings = _settings(options, None, **devices_in(options.on))
     with importing():
         from tunery.cli.plan_table import show
         from tunery.commands.plan import plan

@@ -9,7 +9,7 @@ from tunery.core.console import silenced
 from tunery.core.errors import SettingError, TuneryError
 from tunery.devices.accelerators import open_device
 from tunery.devices.described import Description, describe_device, describe_gpus
-from tunery.devices.gpus import Gpu, find_gpus
+from tunery.devices.gpus import Gpu, devices_in, find_gpus
 from tunery.evaluation.evaluator import Evaluator
 from tunery.models.loading.quantized import is_stored_in_4_bits
 from tunery.run.forecast.estimate import Estimator, count_tokens
@@ -26,10 +26,8 @@ def plan(
 
     tunery.plan(model="HuggingFaceTB/SmolLM2-135M-Instruct", data="chats.jsonl", on="L4")["fits"]
     """
-    asked = make_recipe(read_settings(recipe, settings))
-    gpu, count = (None, asked.devices) if on is None else find_gpus(str(on), asked.devices)
-    if count != asked.devices:
-        asked = asked.changed(devices=count)
+    asked = make_recipe(read_settings(recipe, settings | devices_in(on)))
+    gpu = None if on is None else find_gpus(str(on), asked.devices)[0]
     job = new_job(asked)
     Evaluator(job, job.sets["eval"])  # it refuses a wrong metric, as training would
     stored_small = bool(job.base and not job.recipe.from_scratch and is_stored_in_4_bits(job.base))

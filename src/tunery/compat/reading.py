@@ -14,13 +14,16 @@ from tunery.core.errors import SettingError
 from tunery.settings.loading import merge, read_yaml
 
 _TOOLS = (axolotl.TOOL, llamafactory.TOOL)
+_SCRIPTS_DATA = {"dataset_name", "train_file", "task_name"}
+"""A command that names its data so is a script's, even with a stray key of LLaMA-Factory's."""
 
 
 def read_settings(path: str | os.PathLike[str] | None, flags: Mapping[str, Any]) -> Keys:
     """The file with `flags` over it. What can be refused is refused before torch is imported."""
     file = read_yaml(Path(path)) if path else {}
     values = {**file, **flags}
-    if tool := next((tool for tool in _TOOLS if tool.owns(values.keys())), None):
+    scripted = "model_name_or_path" in values and values.keys() & _SCRIPTS_DATA
+    if not scripted and (tool := next((tool for tool in _TOOLS if tool.owns(values.keys())), None)):
         wanted = tool.read(file, flags, Path(path or "."))
         from tunery.compat.configs.settling import settle_config
 

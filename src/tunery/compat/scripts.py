@@ -5,7 +5,7 @@ from functools import cached_property
 from pathlib import Path
 from typing import Any
 
-from tunery.compat.command import Command
+from tunery.compat.command import Command, Given
 from tunery.compat.rules import Keys
 from tunery.compat.table import TRL_LOSSES
 from tunery.core.errors import DataError
@@ -89,7 +89,13 @@ def as_trl(command: Command, inputs: Inputs) -> Keys:
     return keys | ({"bare_prompts": True} if bare else {})
 
 
-def _own_balancing(command: Command, inputs: Inputs) -> Keys:
+def built_in_balancing(command: Given, inputs: Inputs) -> Keys:
+    """A model whose config asks for its routers' logits adds that loss to its own."""
+    adds = getattr(inputs.config.get_text_config(), "output_router_logits", False)
+    return _own_balancing(command, inputs) if adds else {}
+
+
+def _own_balancing(command: Given, inputs: Inputs) -> Keys:
     weight = getattr(inputs.config.get_text_config(), "router_aux_loss_coef", 0)
     if not weight or "balancing_loss" in command.ours:
         return {}
@@ -113,8 +119,8 @@ def as_example(command: Command, inputs: Inputs) -> Keys:
         keys = _summarization(command, inputs)
     else:
         keys = _language_modelling(command, inputs, masked=method == "mlm") | _held_out(command, inputs)
-    if method == "text" and getattr(inputs.config.get_text_config(), "output_router_logits", False):
-        keys |= _own_balancing(command, inputs)  # the model then adds it to its loss
+    if method == "text":
+        keys |= built_in_balancing(command, inputs)
     return {"method": method} | keys
 
 

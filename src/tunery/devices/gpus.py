@@ -35,6 +35,11 @@ _COUNT = re.compile(r"^(?!4090)(\d{1,5})\s*[x×*\s]|(?<!rt)[x×*:]\s*(\d{1,5})$"
 _NOISE = re.compile(r"nvidia|geforce|tesla|rtx|sxm\d?|hbm\d?e?|gpus?|[\s_-]")
 
 
+def devices_in(text: str | None) -> dict[str, int]:
+    """The setting that a text such as 8xH100 implies. Another tool's batch is for each of those devices."""
+    return {"devices": find_gpus(str(text))[1]} if text and _COUNT.search(str(text).strip().lower()) else {}
+
+
 def find_gpus(text: str, count: int = 1) -> tuple[Gpu, int]:
     """From a text such as H100, 8xH100, "a100-40gb x 2" or H100:8. `count` is for one that gives none."""
     name = text.strip().lower()

@@ -1,5 +1,6 @@
 """From an Axolotl config to recipe keys."""
 
+import os
 import re
 from pathlib import Path
 
@@ -63,6 +64,12 @@ def _as_trainer(config: Config) -> None:
         "mlflow": config.on("use_mlflow") or config["mlflow_tracking_uri"],
         "tensorboard": config.on("use_tensorboard"),
     }
+    if not used["wandb"]:
+        config.assume("wandb_log_model", None)
+    elif config["wandb_mode"] == "offline" and os.environ.get("WANDB_MODE") not in ("offline", "disabled"):
+        raise SettingError(
+            "wandb_mode is offline, but this run would upload. Set the variable WANDB_MODE=offline."
+        )
     config.assume("report_to", [name for name, on in used.items() if on] or config["report_to"])
     for key in ("wandb_project", "mlflow_tracking_uri"):
         if config[key]:

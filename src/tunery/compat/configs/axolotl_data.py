@@ -5,7 +5,7 @@ from pathlib import Path
 from typing import Any
 
 from tunery.compat.configs.axolotl_table import DATASET, PREFERENCE, PROMPT
-from tunery.compat.configs.config import Config, Wanted
+from tunery.compat.configs.config import BARE, Config, Wanted
 from tunery.compat.rules import Keys, refusal
 from tunery.core.errors import SettingError
 
@@ -47,14 +47,28 @@ def read_data(config: Config, wanted: Wanted) -> None:
         keys["method"] = "text"
         del keys["long_rows"]
     elif keys["method"] == "sft":
-        everything = _agreed(config, "roles_to_train", [_trains_all(entry, config) for entry in entries])
+        everything = _agreed("roles_to_train", [_trains_all(entry, config) for entry in entries])
         keys["train_on"] = "all" if everything or config.on("train_on_inputs") else "answers"
-    chats = [entry for entry in entries + tests if "chat_template" in str(entry["type"])]
-    for key, field in (("chat_template", "template"), ("chat_template_jinja", "jinja")):
-        if named := _agreed(config, key, [entry.text(key) or config.text(key) for entry in chats]):
-            setattr(wanted, field, named.removeprefix("tokenizer_default"))
-    if not entries:
-        wanted.template, wanted.jinja = config.text("chat_template"), config.text("chat_template_jinja")
+        if any(entry["type"] == "completion" for entry in entries):
+            config.notices.append(
+                "Warning: beside other types, a `completion` text over sequence_len is not split here. "
+                "It is treated as any long row."
+            )
+    paired = keys["method"] not in ("sft", "text")
+    chats = [entry for entry in entries + tests if paired or "chat_template" in str(entry["type"])]
+    named = [_template(entry, config) for entry in (chats if entries else [config])]
+    wanted.template, wanted.jinja = _agreed("chat_template", named) or ("", "")
+
+
+def _template(entry: Config, config: Config) -> tuple[str, str]:
+    """A name or a Jinja text. The config's replaces the tokenizer's, so it is an entry's default too."""
+    for owner in (entry, config):
+        name, jinja = owner.text("chat_template"), owner.text("chat_template_jinja")
+        if jinja and name in ("", "jinja"):
+            return "", jinja
+        if name and not name.startswith("tokenizer_default"):
+            return name, ""
+    return (name or entry.text("chat_template")).removeprefix("tokenizer_default"), ""
 
 
 def _entries(config: Config, name: str) -> list[Config]:
@@ -63,7 +77,7 @@ def _entries(config: Config, name: str) -> list[Config]:
     return [config.entry(entry, DATASET, f"{name}[{i}]") for i, entry in enumerate(given)]
 
 
-def _agreed(config: Config, name: str, values: list[Any]) -> Any:
+def _agreed(name: str, values: list[Any]) -> Any:
     if len(set(values)) > 1:
         raise SettingError(refusal(f"A {name} that differs between data sets", "A run has one."))
     return next(iter(values), None)
@@ -106,6 +120,7 @@ def _is_local(path: Path) -> bool:
 def _reading(entry: Config, config: Config, wanted: Wanted) -> Keys:
     kind, method = entry["type"], wanted.keys["method"]
     if isinstance(kind, dict) and method != "sft":
+        entry.assume("chat_template", BARE)
         return {"format": _preference(entry.entry(kind, PREFERENCE, "type"), method)}
     if method == "sft" and (kind == "alpaca" or isinstance(kind, dict)):
         wanted.keys["bare_prompts"] = True
@@ -123,7 +138,7 @@ def _reading(entry: Config, config: Config, wanted: Wanted) -> Keys:
         system = {"system": config["default_system_message"]} if config["default_system_message"] else {}
         return system | ({} if "argilla" in variant else _chat(entry, pairs=method != "sft"))
     if method != "sft" and family in ("chatml", "llama3") and variant in _ASKED_IN:
-        wanted.template = family
+        entry.assume("chat_template", family)
         if method == "kto" and variant == "argilla_chat":
             return {"format": {"messages": "{completion}", "label": "{label}"}}
         answers = ("completion", "label") if method == "kto" else ("chosen", "rejected")
@@ -139,8 +154,8 @@ def _places(columns: dict[str, str]) -> Keys:
     return {new: f"{{{old}}}" for new, old in columns.items()}
 
 
-def _with_system(patterns: Keys, column: str = "system") -> Keys:
-    return patterns | {"system": [f"{{{column}}}", None]}
+def _with_system(patterns: Keys) -> Keys:
+    return patterns | {"system": ["{system}", None]}
 
 
 def _chat(entry: Config, pairs: bool) -> Keys:
@@ -169,12 +184,6 @@ def _prompt(spec: Config) -> Keys:
     columns = {
         name: spec.text(f"field_{name}") or name for name in ("system", "instruction", "input", "output")
     }
-
-    def placed(text: str) -> str:
-        return re.sub(
-            r"\{\{|\}\}|\{(\w+)\}", lambda p: f"{{{columns[p[1]]}}}" if p[1] in columns else p[0], text
-        )
-
     turns = [
         spec.text("format") or "{instruction} {input} ",
         spec.text("no_input_format") or "{instruction} ",
@@ -182,11 +191,19 @@ def _prompt(spec: Config) -> Keys:
     frame = spec.text("system_format") or "{system}"
     fixed = spec.text("system_prompt").replace("{", "{{").replace("}", "}}")
     systems = [frame, fixed and frame.replace("{system}", fixed)]
-    prompts = [placed(system + turn) for system in systems for turn in turns]
+    prompts = [_placed(system + turn, columns) for system in systems for turn in turns]
     return {"prompt": prompts, "completion": f"{{{columns['output']}}}"}
 
 
 def _preference(spec: Config, method: str) -> Keys:
     answers = ("completion", "label") if method == "kto" else ("chosen", "rejected")
-    columns = {name: spec.text(f"field_{name}") or name for name in ("prompt", *answers)}
-    return _with_system(_places(columns), spec.text("field_system") or "system")
+    columns = {name: spec.text(f"field_{name}") or name for name in ("system", "prompt", *answers)}
+    frame = spec.text("prompt_format") or "{prompt}"
+    frames = dict.fromkeys((frame, frame.replace("{system}", "")))
+    prompts = [_placed(each, columns) for each in frames]
+    return {"prompt": prompts} | _places({name: columns[name] for name in answers})
+
+
+def _placed(text: str, columns: dict[str, str]) -> str:
+    """Their names for the places become the columns' own."""
+    return re.sub(r"\{\{|\}\}|\{(\w+)\}", lambda p: f"{{{columns[p[1]]}}}" if p[1] in columns else p[0], text)

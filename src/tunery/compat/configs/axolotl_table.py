@@ -48,7 +48,9 @@ OWN = by_name(
         "bfloat16 float16 float32": Combined("precision"),
         "fsdp_config": Combined("shard"),
         "plugins": Combined("compile"),
-        "use_wandb wandb_project use_mlflow mlflow_tracking_uri use_tensorboard": Combined("trackers"),
+        "use_wandb wandb_project wandb_mode use_mlflow mlflow_tracking_uri use_tensorboard": Combined(
+            "trackers"
+        ),
         "wandb_log_model": Key(
             "log_model", {"end": "end", "checkpoint": "checkpoint", False: None, "false": None}
         ),
@@ -75,7 +77,7 @@ OWN = by_name(
         ): PLANNED,
         "include_tokens_per_second include_tkps profiler_steps profiler_steps_start": LOGGED,
         (
-            "wandb_entity wandb_name wandb_run_id wandb_mode wandb_watch mlflow_experiment_name "
+            "wandb_entity wandb_name wandb_run_id wandb_watch mlflow_experiment_name "
             "mlflow_run_name hf_mlflow_log_artifacts"
         ): IN_TRACKER,
         "use_comet comet_project_name use_trackio trackio_project_name trackio_run_name": Ignored(
@@ -181,12 +183,12 @@ PROMPT = by_name(
 )
 PREFERENCE = by_name(
     {
-        "field_system field_prompt field_chosen field_rejected field_completion field_label": Combined(
-            "data.format"
+        "field_system field_prompt field_chosen field_rejected field_completion field_label prompt_format": (
+            Combined("data.format")
         ),
         **{
-            f"{part}_format": Refused("The chat template frames the texts.", (f"{{{part}}}",))
-            for part in ("prompt", "chosen", "rejected", "completion")
+            f"{part}_format": Refused("An answer is its text and the end token.", (f"{{{part}}}",))
+            for part in ("chosen", "rejected", "completion")
         },
     }
 )

@@ -10,6 +10,9 @@ from tunery.compat.rules import Alias, Keys, Rules
 from tunery.core.errors import SettingError
 from tunery.core.spelling import did_you_mean
 
+BARE = "bare texts"
+"""In place of a template's name: a prompt and its answer are joined as they are."""
+
 
 class Config(Given):
     """A config, or an entry of one at `place`. An empty key is unset, so `--key null` takes one back."""
@@ -99,6 +102,8 @@ class Wanted:
     """A regular expression for the layers that get an adapter."""
     all_linear: bool = False
     """Whether all linear layers get one, beside those of `lora.targets`."""
+    embeddings: bool = False
+    """Whether the embeddings and the head train in full beside the adapter."""
     trains: Callable[[str, int], bool] | None = None
     """Whether the weight of this name trains, in a model of so many layers."""
     tokens: dict[str, str] = field(default_factory=dict)

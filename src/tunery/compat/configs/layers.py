@@ -36,6 +36,11 @@ def linear(model: PreTrainedModel) -> list[str]:
     return _last_parts([name for name, layer in layers if isinstance(layer, nn.Linear) and layer is not head])
 
 
+def embeddings(model: PreTrainedModel) -> list[str]:
+    ends = (model.get_input_embeddings(), model.get_output_embeddings())
+    return _last_parts([name for name, layer in model.named_modules() if layer in ends])
+
+
 def frozen(model: PreTrainedModel, trains: Callable[[str, int], bool]) -> list[str]:
     """The largest parts of the model in which no weight trains."""
     layers = model.config.get_text_config().num_hidden_layers

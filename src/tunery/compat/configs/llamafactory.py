@@ -33,6 +33,8 @@ def translate(config: Config, path: Path) -> Wanted:
     if keys["method"] != "text":
         wanted.template = config.text("template")
     wanted.all_linear = config["lora_target_modules"] == ["all-linear"]
+    resized = config.on("resize_vocab") or "new_tokens" in keys
+    wanted.embeddings = resized and not config["lora_modules_to_save"]
     if config["finetuning_type"] == "freeze":
         wanted.trains = _unfrozen(config)
     _images(config, wanted)
@@ -42,6 +44,11 @@ def translate(config: Config, path: Path) -> Wanted:
 def _images(config: Config, wanted: Wanted) -> None:
     tower, projector = config.on("freeze_vision_tower"), config.on("freeze_multi_modal_projector")
     wanted.language_only = tower and projector
+    if wanted.trains and not wanted.language_only:
+        what = "finetuning_type freeze with image layers that train"
+        raise SettingError(
+            refusal(what, "Give finetuning_type full, and list the frozen layers in --freeze.")
+        )
     if "image_max_pixels" in config.given or any(
         "images" in s.get("format", ()) for s in wanted.keys["data"]
     ):
@@ -71,6 +78,8 @@ def _tokens(config: Config, method: str) -> Keys:
         key: config.on(key) for key in ("enable_thinking", "preserve_thinking") if key in config.given
     }:
         keys["template_args"] = args
+    if args.get("enable_thinking") is False:
+        config.notices.append("enable_thinking: reasoning that the rows hold is not removed here.")
     if config.on("neat_packing") or (method == "text" and config["packing"] is None):
         config.assume("packing", True)
     if method == "text":
@@ -95,8 +104,9 @@ def _weights(config: Config) -> Keys:
         targets = config.names("lora_target_modules")
         config.assume("lora_target_modules", ["all-linear"] if targets == ["all"] else targets)
         config.assume("lora_modules_to_save", config.names("lora_modules_to_save"))
-        config.assume("lora_alpha", config["lora_alpha"] or 2 * config.count("lora_r"))
         keys["lora"] = adapter(config)
+        if not config["lora_alpha"]:  # twice the rank in both, also where --lora.rank changes that
+            del keys["lora"]["alpha"]
     elif unused := [config.said(name) for name in config.given if name.startswith("lora_")]:
         config.notices.append(f"Ignoring {', '.join(unused)}, as finetuning_type is not lora.")
     return keys

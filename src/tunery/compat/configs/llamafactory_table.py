@@ -30,6 +30,7 @@ OWN = by_name(
         "train_on_prompt mask_history": Combined("train_on"),
         "neat_packing": Combined("batch_size"),
         "add_tokens add_special_tokens": Combined("new_tokens"),
+        "resize_vocab": Combined("lora.train"),
         "disable_shuffling": Key("shuffle", {True: False, False: True}),
         "image_max_pixels": Combined("image_size"),
         "freeze_vision_tower freeze_multi_modal_projector": Combined("train_vision"),
@@ -41,8 +42,7 @@ OWN = by_name(
             "preprocessing_num_workers preprocessing_batch_size overwrite_cache buffer_size "
             "data_shared_file_system flash_attn use_unsloth use_unsloth_gc enable_liger_kernel "
             "use_v1_kernels disable_gradient_checkpointing use_reentrant_gc upcast_layernorm "
-            "upcast_lmhead_output use_fast_tokenizer use_kv_cache offload_folder quantization_device_map "
-            "resize_vocab"
+            "upcast_lmhead_output use_fast_tokenizer use_kv_cache offload_folder quantization_device_map"
         ): PLANNED,
         (
             "plot_loss print_param_status include_effective_tokens_per_second compute_accuracy "

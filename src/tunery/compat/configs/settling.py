@@ -8,7 +8,7 @@ from tunery.compat.configs.config import Wanted
 from tunery.compat.configs.templates import template_keys
 from tunery.compat.inferring import batch_size, finish, usual_targets
 from tunery.compat.rules import Keys, refusal
-from tunery.compat.scripts import Inputs
+from tunery.compat.scripts import Inputs, built_in_balancing
 from tunery.compat.translation import drafted
 from tunery.core.console import silenced
 from tunery.core.errors import SettingError
@@ -35,6 +35,11 @@ def settle_config(wanted: Wanted) -> Keys:
         method, scoring = (draft := drafted(config, keys)).method, draft.eval
         if not (scoring.data or scoring.holdout):
             keys.pop("eval.every", None)
+        if "eval.best" in keys and len(scoring.data) > 1 and "/" not in keys["eval.best"]:
+            keys["eval.best"] = f"{next(iter(scoring.data))}/{keys['eval.best']}"
+            config.notices.append(f"Of several evaluation sets, the first decides: {keys['eval.best']}.")
+        if method in ("sft", "text") and "balancing_loss" not in keys:
+            keys |= built_in_balancing(config, inputs)
         if "batch_size" not in config.ours:
             packed = config.on("packing")
             keys["batch_size"] = batch_size(
@@ -109,8 +114,12 @@ def _layers(wanted: Wanted, inputs: Inputs) -> Keys:
         return {"freeze": layers.frozen(outline(), wanted.trains)}
     if spared and not inputs.draft.lora and inputs.draft.method != "reward":
         return {"freeze": layers.beside_language(outline())}
-    if not (lora := wanted.keys.get("lora")) or not inputs.draft.lora or "lora.targets" in wanted.config.ours:
+    if not (lora := wanted.keys.get("lora")) or not inputs.draft.lora:
         return {}
+    if wanted.embeddings:  # a reward model has no head for tokens
+        lora = lora | {"train": layers.embeddings(outline())[: 1 if inputs.draft.method == "reward" else 2]}
+    if "lora.targets" in wanted.config.ours:
+        return {"lora": lora}
     if wanted.targets:
         targets: list[str] | None = layers.matching(outline(), wanted.targets)
     elif not wanted.all_linear:

@@ -10,10 +10,11 @@ import re
 from dataclasses import dataclass
 from pathlib import Path
 
-from tunery.compat.configs.config import Wanted
+from tunery.compat.configs.config import BARE, Wanted
 from tunery.compat.rules import Keys
 from tunery.core.errors import SettingError
 from tunery.core.types import Tokenizer
+from tunery.data.chat.codec import added_around
 from tunery.data.chat.tokenizer import has_own_template
 from tunery.data.store.cache import cache_folder
 from tunery.storage.staging import staged
@@ -90,6 +91,13 @@ _NO_MODELS = ("empty", "vicuna", "fewshot", "metharme")
 def template_keys(wanted: Wanted, tokenizer: Tokenizer, new_tokens: list[str]) -> Keys:
     if wanted.jinja:
         return {"template": str(_kept(wanted.jinja)) if "{" in wanted.jinja else wanted.jinja}
+    if wanted.template == BARE:
+        wanted.config.notices.append(
+            "As in Axolotl, these texts are joined without the chat template. The trained model's template "
+            "joins them so too. To frame them, give --template FILE, or null for the model's own."
+        )
+        start = "<bos>" * (tokenizer.bos_token_id in added_around(tokenizer)[0])
+        return {"template": str(_kept(_Turns("", {"user": "{}", "assistant": "{}<eos>"}, start).jinja()))}
     own = str(tokenizer.chat_template) if has_own_template(tokenizer) else ""
     name = wanted.template.removeprefix("_fallback_")
     if not name or (own and name != wanted.template):
