@@ -58,8 +58,11 @@ def run_trl(
     report(loss=timer.losses, seconds=timer.seconds, length=lengths)
 
 
-def main(script: str, parser: argparse.ArgumentParser, unit: str, recipe, trl_trainer) -> None:
-    """`parser` has the job's own options, `--batch-size` and `--micro-batches` among them."""
+def main(script: str, parser: argparse.ArgumentParser, unit: str, recipe, trl_trainer, prepare=dict) -> None:
+    """`parser` has the job's own options, `--batch-size` and `--micro-batches` among them.
+
+    `prepare` may change the job once, before both sides.
+    """
     parser.add_argument("--model", default=MODEL)
     parser.add_argument("--steps", type=int, default=parser.get_default("steps") or 4)
     parser.add_argument("--attention", nargs="+", default=["sdpa", "eager"], help="for TRL to try")
@@ -81,6 +84,7 @@ def main(script: str, parser: argparse.ArgumentParser, unit: str, recipe, trl_tr
         name = f"TRL: micro-batch {micro_batch}, {attention}"
         return speed(name, job=job, micro_batch=micro_batch, attention=attention)
 
+    job = prepare(job)
     print(hardware())
     ours = speed("tunery", job=job)
     print(
