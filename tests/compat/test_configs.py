@@ -251,7 +251,7 @@ def test_a_resized_vocabulary_trains_in_full_beside_the_adapter(factory, keys):
 
 
 def test_a_models_own_balancing_loss_is_kept(axolotl, tiny):
-    model = tiny("qwen3_moe", output_router_logits=True, router_aux_loss_coef=0.02)
+    model = tiny(output_router_logits=True, router_aux_loss_coef=0.02)
     assert recipe_of(axolotl(base_model=str(model)))["balancing_loss"] == 0.02
 
 
@@ -270,6 +270,7 @@ def test_the_first_of_several_evaluation_sets_stops_a_run(axolotl, tmp_path):
     assert recipe_of(axolotl(test_datasets=sets, early_stopping_patience=1))["eval"]["best"] == "rows/loss"
 
 
+@pytest.mark.slow
 def test_a_plan_counts_a_batch_on_each_named_gpu(axolotl, capsys):
     assert tunery.plan(path := axolotl(), on="4xH100")["steps"] == 5
     capsys.readouterr()
