@@ -12,5 +12,5 @@ def report(runs: Sequence[str], to: Path | None) -> Path:
     folders = [Run(run).path for run in runs]
     own = folders[0] / "report.html"
     if to is None and own.exists() and not is_report(own):
-        raise SettingError(f"{own} is not a report of tunery's, and would be replaced. Name a file with --to.")
+        raise SettingError(f"{own} is not tunery's, and would be replaced. Name a file with --to.")
     return write_report(folders, to or own)
