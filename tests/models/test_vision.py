@@ -1,5 +1,6 @@
 """Images in training and sampling, against the stock model and its processor."""
 
+from copy import deepcopy
 from dataclasses import replace
 
 import numpy as np
@@ -7,14 +8,16 @@ import pytest
 import torch
 from cases import CASES
 from cases.images import PAIRS, case
-from harness import EXACT, Rig, assert_agree, flat
+from harness import EXACT, Rig, assert_agree, flat, losses
 from transformers import AutoModelForImageTextToText
 from vision_models import VISION, image_rows, stock_messages, stock_processor
 
 import tunery
+from tunery.core.errors import ModelError, SettingError
 from tunery.core.images import image_ids, images_in
 from tunery.models.backends import PADDED
 from tunery.models.batch import distinct_tokens, shared_length
+from tunery.models.loading import lora as lora_module
 from tunery.models.loading.senses import other_senses, projectors
 from tunery.models.vision.cache import Encoded, TowerCache
 from tunery.run.image_costs import image_costs
@@ -164,3 +167,57 @@ def test_the_plan_counts_the_towers_cache_or_else_its_activations(tiny, tmp_path
     assert 4 * costs.cached * len(image.places) == cache.get(image.key).calls[0][1].nbytes
     assert 0 < cache.room < frozen.executor.plan.room
     assert trained.executor.plan.layer_bytes > frozen.executor.plan.layer_bytes
+
+
+def test_the_cache_keeps_rows_apart_that_a_projector_of_zeros_makes_alike(tiny, tmp_path):
+    rig = Rig(**case("gemma3_vl", from_scratch=True)(tiny, tmp_path))
+    assert not rig.network.trunk.multi_modal_projector.mm_input_projection_weight.any()
+    cached = rig.gradient()
+    rig.network.vision.features.cache = None
+    assert_agree(cached, rig.gradient())
+
+
+def test_image_layers_that_are_asked_to_train_and_cannot_are_named(tiny, tmp_path, capsys):
+    settings = case("qwen3_vl")(tiny, tmp_path)
+    with pytest.raises(SettingError, match="train_vision: the adapter has no layer"):
+        Rig(**settings, lora={"targets": ["q_proj"]}, train_vision=True)
+    with pytest.raises(SettingError, match=r"unfreeze: 'visual\.blocks' is in the vision tower"):
+        Rig(**settings, freeze=["visual.blocks"], unfreeze={2: ["visual.blocks"]})
+    Rig(**settings, lora={"targets": ["q_proj", "qkv"], "train": ["norm1"]})
+    said = " ".join(capsys.readouterr().err.split())
+    assert "'qkv' does nothing" in said and "'norm1' does nothing" in said and "'q_proj'" not in said
+    assert "The projector does not train" in said
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("tower", [False, True])
+def test_an_adapter_that_learned_images_goes_on_under_the_same_targets(tower, tiny, tmp_path):
+    settings = case("qwen3_vl", lora={"targets": ["all-linear"]}, train_vision=tower)(tiny, tmp_path)
+    run = tunery.train(**EXACT, **settings, steps=1, out=tmp_path / "run")
+    assert Rig(**settings | {"model": str(run.checkpoint("last"))}).job.base.continued
+
+
+@pytest.mark.slow
+def test_a_merge_that_loses_the_projectors_update_is_not_published(tiny, tmp_path, monkeypatch):
+    settings, merge = case("smolvlm", lora={"rank": 2})(tiny, tmp_path), lora_module.merge_adapter
+
+    def forgetful(base, adapter):
+        before = deepcopy(base.model.connector)
+        model = merge(base, adapter)
+        model.model.connector = before
+        return model
+
+    monkeypatch.setattr(lora_module, "merge_adapter", forgetful)
+    with pytest.raises(ModelError, match="unlike what was trained"):
+        tunery.train(**EXACT, **settings, steps=1, lr=1e-2, out=tmp_path / "run")
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("lora", [None, {"rank": 2}])
+def test_a_text_run_that_gave_the_image_layers_moments_resumes(lora, job, tiny, tmp_path, monkeypatch):
+    settings = job | {"model": str(tiny("smolvlm")), "lora": lora}
+    with monkeypatch.context() as earlier:  # as releases did that did not know SmolVLM's layers
+        earlier.setattr("tunery.models.loading.senses.other_senses", lambda _: {})
+        whole = tunery.train(**settings | {"out": tmp_path / "whole"}, steps=2)
+        run = tunery.train(**settings, steps=1)
+    assert losses(tunery.resume(run.path, steps=2)) == pytest.approx(losses(whole))

@@ -1,6 +1,6 @@
 """What a model and its tokenizer do with a few inputs, and whether an export does the same."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
 
 import numpy as np
@@ -12,6 +12,7 @@ from tunery.core.types import Tokenizer, Tokens
 from tunery.data.chat.template import Chat
 from tunery.data.schema.messages import Message, RowError
 from tunery.models.loading.pretrained import eos_ids
+from tunery.models.vision.features import stock_features
 from tunery.models.weights.finite import first_not_finite
 from tunery.settings.tokenizing import Tokenizing
 
@@ -43,10 +44,12 @@ class Probe:
         settings: Tokenizing,
         chats: bool,
         system: str | None = None,
+        image: Mapping[str, torch.Tensor] | None = None,
     ) -> None:
+        """`image` is what the processor makes of one, if image layers have trained."""
         sequences = list(map(_as_text, sequences))
         self.sequences = [*sequences, *_of_added_tokens(sequences[0], tokenizer, settings)]
-        self.settings, self.system = settings, system
+        self.settings, self.system, self.image = settings, system, image
         decoded = (tokenizer.decode(part.ids[-_LENGTH:], skip_special_tokens=True) for part in sequences)
         self.texts = [_TEXT, *(text.strip() for text in decoded if text.strip())]
         self.texts += [" and ".join(settings.new_tokens[:_ADDED])] * bool(settings.new_tokens)
@@ -91,6 +94,12 @@ class Probe:
             }
             with torch.no_grad():
                 found.append(model.eval()(**tensors, **options).logits.float().flatten().cpu())
+        if self.image:  # text would not show a projector or a tower that was saved wrongly
+            body = [layer for layer in model.modules() if hasattr(type(layer), "get_image_features")][-1]
+            dtype = next(model.get_input_embeddings().parameters()).dtype
+            with torch.no_grad():
+                features, _ = stock_features(body, self.image, dtype, lambda value: value.to(model.device))
+            found.append(features.float().flatten().cpu())
         return torch.cat(found)
 
     def observe(

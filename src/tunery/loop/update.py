@@ -151,7 +151,11 @@ class AdamW:
                 return weights.piece(name, value)
             return value.to(weights.device.torch if self.fused else "cpu", copy=True)
 
+        # Earlier releases gave SmolVLM's image layers moments, though they had no gradient.
+        frozen = dict(self.executor.network.named_parameters()).keys() - weights.pieces.keys()
         for name, moments in state["moments"].items():
+            if name in frozen:
+                continue
             if self.flat:
                 self.flat.load(name, moments)
             else:

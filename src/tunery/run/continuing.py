@@ -12,11 +12,12 @@ from typing import TYPE_CHECKING, Any
 
 from safetensors.torch import save_file
 
-from tunery.core.console import notice, warn
+from tunery.core.console import notice, silenced, warn
 from tunery.core.errors import SettingError
 from tunery.methods.method import Resolved
 from tunery.models.loading.locating import ModelRef
 from tunery.models.loading.pretrained import load_tokenizer
+from tunery.models.loading.senses import Sight, other_senses
 from tunery.models.networks.network import LanguageNetwork
 from tunery.settings.model import Lora
 from tunery.storage.folder import is_run, read_json
@@ -133,11 +134,15 @@ def _same_layers(job: Resolved, asked: Lora, config: "LoraConfig") -> bool:
     outline = job.network.outline(job.config, job.recipe.trust_remote_code)
     theirs = Names(outline).keys(read_weights(job.base)).values()
     lora = Lora(rank=1, alpha=1, targets=asked.targets, train=config.modules_to_save or [])
-    ours = add_lora(outline, lora, job.network.lora_task, job.base, []).state_dict()
+    sight = Sight.TOWER if job.recipe.train_vision else Sight.PROJECTOR
+    with silenced():
+        ours = add_lora(outline, lora, job.network.lora_task, job.base, [], sight=sight).state_dict()
     found, wanted = (
         {key.partition(".lora_")[0] for key in keys if ".lora_" in key} for keys in (theirs, ours)
     )
-    return found == wanted
+    # Which image layers get an adapter depends on the rows too, which are not read yet.
+    senses = [f".{name}." for name in other_senses(outline)]
+    return all(any(name in f"{layer}." for name in senses) for layer in found ^ wanted)
 
 
 def _mention_adapter(job: Resolved) -> None:

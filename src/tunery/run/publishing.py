@@ -26,6 +26,7 @@ from tunery.models.networks.seq2seq import Seq2SeqNetwork
 from tunery.models.weights.masters import Weights
 from tunery.run.base import find_base
 from tunery.run.job import Job
+from tunery.run.seeing import probed_image
 from tunery.storage.folder import Run
 from tunery.storage.models import carried, copy_model, write_model
 from tunery.storage.staging import staged, workspace
@@ -54,7 +55,7 @@ def probe_of(job: Job, served: bool = False) -> Probe:
     generates = issubclass(job.network, (CausalNetwork, Seq2SeqNetwork))
     chats = generates and not (asks_bare(job) or job.method.running_text)
     system = default_system(job.recipe.sources, job.recipe.system) if served and chats else None
-    return Probe(sequences, job.tokenizer, job.recipe, chats, system)
+    return Probe(sequences, job.tokenizer, job.recipe, chats, system, probed_image(job))
 
 
 def rehearse(job: Job, executor: Executor, folder: Path) -> None:

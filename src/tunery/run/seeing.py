@@ -1,6 +1,9 @@
 """Giving a network the images of its job."""
 
+from collections.abc import Mapping
 from itertools import chain
+
+from torch import Tensor
 
 from tunery.core.errors import ModelError, SettingError
 from tunery.core.images import Album, images_in
@@ -29,6 +32,13 @@ def first_image(job: Job) -> Ids:
     ids = next(part.ids for example in chain(*stores) for part in example.parts if part.ids.min() < 0)
     end = images_in(ids)[0].places[-1] + 1
     return ids[: end + (end < len(ids) and ids[end] >= 0)]
+
+
+def probed_image(job: Job) -> Mapping[str, Tensor] | None:
+    """With which a saved model's image layers are checked, if they have trained."""
+    if not job.album or sight(job) is Sight.NONE:
+        return None
+    return job.album.inputs(images_in(first_image(job))[0].key)
 
 
 def show_images(job: Job, network: Network) -> None:

@@ -6,6 +6,8 @@ from typing import Any
 
 from torch import nn
 
+from tunery.core.console import warn
+
 _PROJECTOR = re.compile(
     r"\.(multi_modal_projector|connector|embed_vision|merger|deepstack_merger_list\.\d+)$"
 )
@@ -70,6 +72,7 @@ def spare_other_senses(model: nn.Module, config: Any, saved: dict[str, Any] | No
             saved.get(key) for key in ("exclude_modules", "modules_to_save")
         )
         return
+    _warn_of_idle_names(model, config, sight)
     if senses := [rf"{re.escape(name)}(\..*)?" for name in resting(model, sight)]:
         others = [rf"(.*\.)?{re.escape(name)}" for name in sorted(config.exclude_modules or ())]
         config.exclude_modules = "|".join([*senses, *others])
@@ -77,3 +80,15 @@ def spare_other_senses(model: nn.Module, config: Any, saved: dict[str, Any] | No
         for name, layer in projectors(model).items():  # Gemma 3's is a bare matrix, so it trains in full
             if not any(isinstance(part, nn.Linear) for part in layer.modules()):
                 config.modules_to_save = [*(config.modules_to_save or ()), name]
+
+
+def _warn_of_idle_names(model: nn.Module, config: Any, sight: Sight) -> None:
+    idle = {part for layer in resting(model, sight).values() for part in layer.modules()}
+    for setting, names in (("targets", config.target_modules), ("train", config.modules_to_save)):
+        for wanted in sorted(names) if idle and names and not isinstance(names, str) else ():
+            found = {layer for name, layer in model.named_modules() if f".{name}".endswith(f".{wanted}")}
+            if found and found <= idle:
+                warn(
+                    f"lora.{setting}: '{wanted}' does nothing, as it names only image or audio layers that "
+                    "are frozen. A vision tower trains on rows with images, under --train-vision."
+                )

@@ -37,12 +37,12 @@ def load_frozen(ref: ModelRef, kind: type[N], device: Device, tokenizer: Tokeniz
     return frozen(kind(model, device))
 
 
-def lend_images(policy: Network, other: Network, same_tower: bool) -> None:
-    """Let a frozen network read the policy's images. One with the `same_tower` shares its cache."""
+def _lend_images(policy: Network, reference: Network) -> None:
+    """While the policy's tower is frozen, the two share its cache."""
     if vision := policy.vision:
         own = vision.features
-        cache = own.cache if same_tower and own.cache else TowerCache(own.room)
-        other.vision = Vision(Features(other.trunk, other.device, own.album, own.room, cache))
+        cache = own.cache or TowerCache(own.room)
+        reference.vision = Vision(Features(reference.trunk, reference.device, own.album, own.room, cache))
 
 
 class Reference:
@@ -56,7 +56,7 @@ class Reference:
         apart = None if self._adapters else base  # a live model that is only scored is its own
         self._network = load_frozen(apart, type(policy), policy.device, tokenizer) if apart else None
         if self._network:
-            lend_images(policy, self._network, same_tower=True)
+            _lend_images(policy, self._network)
         self._start = _StartingAdapter(policy, base) if base and base.continued else None
 
     @torch.no_grad()

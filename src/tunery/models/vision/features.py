@@ -4,7 +4,7 @@ Images go through the tower one at a time, so an image's features do not depend 
 whether they come from the cache.
 """
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from contextlib import ExitStack
 from functools import partial
 from inspect import signature
@@ -63,31 +63,26 @@ class Features:
         return _rows(outputs)[self.device.put(encoded.order)]
 
     def _stock(self, key: int) -> Tensor:
-        given, wanted = self.album.inputs(key), signature(self.body.get_image_features).parameters
+        given = self.album.inputs(key)
         if GRID in given:
             self._grids[key] = given[GRID]
-        inputs = {
-            name: self.device.put(value.to(self.device.dtype) if value.is_floating_point() else value)
-            for name, value in given.items()
-            if name in wanted
-        }
-        output = self.body.get_image_features(**inputs, return_dict=True)
-        self._listed = not isinstance(output.pooler_output, Tensor)
-        return torch.stack(
-            [_rows(level) for level in (output.pooler_output, *output.get("deepstack_features", ()))]
-        )
+        levels, self._listed = stock_features(self.body, given, self.device.dtype, self.device.put)
+        return levels
 
     @torch.no_grad()
     def _record(self, key: int) -> Encoded | None:
         """None unless the features are the projectors' rows, in some order."""
         calls: list[tuple[str, Tensor]] = []
         outputs: list[Tensor] = []
+        generator = torch.Generator(self.device.torch)
 
         def note(
             name: str, _: nn.Module, args: tuple[Tensor, ...], kwargs: dict[str, Tensor], made: Tensor
-        ) -> None:
+        ) -> Tensor:
             calls.extend((name, states.cpu()) for states in (*args, *kwargs.values()))
-            outputs.append(made)
+            # Noise tells rows apart where the projector does not yet, as when it starts from zeros.
+            outputs.append(torch.empty_like(made).normal_(generator=generator))
+            return outputs[-1]
 
         with ExitStack() as stack:
             for name, layer in self._projectors.items():
@@ -101,6 +96,20 @@ class Features:
         digests, places = _digests(rows).sort()
         order = places[torch.searchsorted(digests, _digests(levels)).clamp(max=len(rows) - 1)]
         return Encoded(calls, order.cpu(), self._listed) if torch.equal(rows[order], levels) else None
+
+
+def stock_features(
+    body: Any, given: Mapping[str, Tensor], dtype: torch.dtype, put: Callable[[Tensor], Tensor]
+) -> tuple[Tensor, bool]:
+    """[levels, placeholders, hidden] of one image's tensors, and whether the model lists its features."""
+    inputs = {
+        name: put(value.to(dtype) if value.is_floating_point() else value)
+        for name, value in given.items()
+        if name in signature(body.get_image_features).parameters
+    }
+    output = body.get_image_features(**inputs, return_dict=True)
+    levels = (output.pooler_output, *output.get("deepstack_features", ()))
+    return torch.stack(list(map(_rows, levels))), not isinstance(output.pooler_output, Tensor)
 
 
 def _rows(features: Iterable[Tensor]) -> Tensor:

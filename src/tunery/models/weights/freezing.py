@@ -5,9 +5,9 @@ from fnmatch import fnmatchcase
 
 from torch import nn
 
-from tunery.core.console import warn
+from tunery.core.console import notice, warn
 from tunery.core.errors import SettingError
-from tunery.models.loading.senses import Sight, resting
+from tunery.models.loading.senses import Sight, other_senses, projectors, resting
 from tunery.settings.optimizing import Optimizing
 
 
@@ -15,6 +15,8 @@ def freeze(model: nn.Module, settings: Optimizing, sight: Sight) -> None:
     """Freeze what never trains. What thaws later needs its master and its memory from the start."""
     for layer in resting(model, sight).values():  # unused, they would still decay and fill the optimizer
         layer.requires_grad_(False)
+    if sight is not Sight.NONE:
+        _check_sight(model, settings, sight)
     for pattern in settings.freeze:
         if not any(parameter.requires_grad for parameter in _matching(model, [pattern], "freeze")):
             warn(f"freeze: '{pattern}' does nothing, as those weights do not train anyway.")
@@ -24,6 +26,22 @@ def freeze(model: nn.Module, settings: Optimizing, sight: Sight) -> None:
         raise SettingError("freeze leaves no weight to train at the first step. Name fewer layers.")
     for parameter in _frozen(model, settings, max(settings.unfreeze, default=0)):
         parameter.requires_grad_(False)
+
+
+def _check_sight(model: nn.Module, settings: Optimizing, sight: Sight) -> None:
+    """An adapter holds only the layers that were named, or that trained when it was made."""
+    projector = {p for layer in projectors(model).values() for p in layer.parameters()}
+    tower = {p for layer in other_senses(model).values() for p in layer.parameters()} - projector
+    remedy = "Leave out lora.targets, or start a new adapter on the merged model rather than go on with one."
+    adapted = hasattr(model, "peft_config")
+    if adapted and sight is Sight.TOWER and not any(p.requires_grad for p in tower):
+        raise SettingError(f"train_vision: the adapter has no layer in the vision tower. {remedy}")
+    if adapted and projector and not any(p.requires_grad for p in projector):
+        notice(f"The projector does not train, as the adapter has no layer in it. {remedy}")
+    for patterns in settings.unfreeze.values() if sight is Sight.PROJECTOR else ():
+        for pattern in patterns:
+            if _matching(model, [pattern], "unfreeze") <= tower:
+                raise SettingError(f"unfreeze: '{pattern}' is in the vision tower. Give --train-vision too.")
 
 
 def thaw(model: nn.Module, trained: Iterable[nn.Parameter], settings: Optimizing, step: int) -> None:
