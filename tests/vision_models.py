@@ -113,6 +113,28 @@ def _gemma4():
     return "gemma4", "Gemma4Processor", tokenizer, config, {"processor_config.json": whole}
 
 
+def _qwen2_5():
+    text = TEXT | {"rope_parameters": _AXES | {"mrope_interleaved": False}}
+    kind, _, *rest = _qwen("qwen2_5_vl", text, {"window_size": 16, "fullatt_block_indexes": [1]})
+    return kind, "Qwen2_5_VLProcessor", *rest
+
+
+def _llava():
+    tokenizer = _tokenizer(_template("<image>\n", takes_strings=False), ["<image>"])
+    tower = {"num_hidden_layers": 2, "model_type": "clip_vision_model", "image_size": 16, "patch_size": 4}
+    config = {
+        "text_config": {**TEXT, "model_type": "llama"},
+        "vision_config": _TOWER | tower,
+        "image_token_index": tokenizer.convert_tokens_to_ids("<image>"),
+    }
+    images = {"image_processor_type": "CLIPImageProcessor", "size": {"shortest_edge": 16}, "crop_size": 16}
+    whole = {"patch_size": 4, "num_additional_image_tokens": 1, "vision_feature_select_strategy": "default"}
+    files = {"preprocessor_config.json": images, "processor_config.json": whole}
+    return "llava", "LlavaProcessor", tokenizer, config, files
+
+
+OLDER = {"qwen2_5_vl": _qwen2_5, "llava": _llava}
+"""Families that only some tests add to `VISION`."""
 VISION = {
     "smolvlm": _smolvlm,
     "qwen3_5_vl": lambda: _qwen(
@@ -147,7 +169,7 @@ def stock_processor(folder):
     """The processor of `transformers`, less the video part, which needs torchvision."""
     settings, _ = transformers.ProcessorMixin.get_processor_dict(folder)
     name = settings.get("processor_class", "Qwen3VLProcessor")
-    if name in ("Idefics3Processor", "Gemma3Processor"):
+    if name in ("Idefics3Processor", "Gemma3Processor", "LlavaProcessor"):
         return transformers.AutoProcessor.from_pretrained(folder)
     kind = type(name, (getattr(transformers, name),), {"check_argument_for_proper_class": lambda *_: None})
     images = transformers.Qwen2VLImageProcessorPil if "Qwen" in name else transformers.Gemma4ImageProcessorPil

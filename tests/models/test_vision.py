@@ -10,7 +10,7 @@ from cases import CASES
 from cases.images import PAIRS, case
 from harness import EXACT, Rig, assert_agree, flat, losses
 from transformers import AutoModelForImageTextToText
-from vision_models import VISION, image_rows, stock_messages, stock_processor
+from vision_models import OLDER, VISION, image_rows, stock_messages, stock_processor
 
 import tunery
 from tunery.core.errors import ModelError, SettingError
@@ -19,6 +19,7 @@ from tunery.models.backends import PADDED
 from tunery.models.batch import distinct_tokens, shared_length
 from tunery.models.loading import lora as lora_module
 from tunery.models.loading.senses import other_senses, projectors
+from tunery.models.networks.frozen import Reference
 from tunery.models.vision.cache import Encoded, TowerCache
 from tunery.run.image_costs import image_costs
 from tunery.run.seeing import first_image
@@ -85,6 +86,28 @@ def test_the_sampler_gives_the_stock_models_probabilities(family, engine, tiny, 
         with torch.no_grad():
             expected = stock_logprobs(rig, row, answer.ids[:kept]) if kept else []
         assert answer.logprobs[:kept] == pytest.approx([float(x) for x in expected], abs=1e-4)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("family", OLDER)
+def test_older_families_train_and_sample_as_their_stock_models(family, tiny, tmp_path, request, monkeypatch):
+    monkeypatch.setitem(VISION, family, OLDER[family])
+    test_the_gradient_is_the_stock_models_on_its_processors_tensors(family, False, tiny, tmp_path)
+    test_the_sampler_gives_the_stock_models_probabilities(family, "tree", tiny, tmp_path, request)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("family", ["gemma3_vl", "qwen3_vl"])
+def test_the_reference_reads_cached_images_without_the_projectors_adapter(family, tiny, tmp_path):
+    adapted, plain = (Rig(**case(family, PAIRS, lora=lora)(tiny, tmp_path)) for lora in (True, None))
+    for name, master in adapted.weights.masters.items():
+        master.data.add_(0.3 * ("modules_to_save" in name))
+    adapted.weights.refresh()
+    adapted.gradient()  # fills the cache
+    reference = Reference(adapted.network, adapted.job.base, adapted.job.tokenizer)
+    found = reference.logprobs(adapted.network, adapted.network.lay_out(adapted.examples))
+    expected = plain.network.predict(plain.network.lay_out(plain.examples)).logprobs()
+    assert torch.allclose(found, expected, atol=1e-5)
 
 
 def test_a_placeholder_that_the_policy_drew_is_no_image(tiny, tmp_path):
