@@ -130,6 +130,7 @@ def test_processes_on_one_cpu_share_its_free_memory(monkeypatch):
 
 
 SLURM = {"SLURM_PROCID": "5", "SLURM_LOCALID": "1", "SLURM_NTASKS": "8", "SLURM_JOB_ID": "2"}
+STEP = "SLURM_STEP_NUM_TASKS"
 MASTER = {"MASTER_ADDR": "127.0.0.1", "MASTER_PORT": "7"}
 
 
@@ -140,12 +141,15 @@ MASTER = {"MASTER_ADDR": "127.0.0.1", "MASTER_PORT": "7"}
         ({"RANK": "0", "WORLD_SIZE": "1"}, None),
         (SLURM, None),  # a batch script, which is one process
         (SLURM | MASTER, None),
-        (SLURM | MASTER | {"SLURM_STEP_NUM_TASKS": "8"}, Place(5, 8, 1, "tcp://127.0.0.1:7")),
+        (SLURM | MASTER | {"SLURM_STEP_NUM_TASKS": "8"}, Place(5, 8, 1, ("127.0.0.1", 7), STEP)),
         (
             SLURM | {"SLURM_STEP_NUM_TASKS": "8", "SLURM_STEP_NODELIST": "gpu[03-05,09],big1"},
-            Place(5, 8, 1, "tcp://gpu03:20032"),
+            Place(5, 8, 1, ("gpu03", 20032), STEP),
         ),
-        (SLURM | MASTER | {"RANK": "3", "WORLD_SIZE": "4", "LOCAL_RANK": "0"}, Place(3, 4, 0, "env://")),
+        (
+            SLURM | MASTER | {"RANK": "3", "WORLD_SIZE": "4", "LOCAL_RANK": "0"},
+            Place(3, 4, 0, ("127.0.0.1", 7)),
+        ),
     ],
 )
 def test_a_launchers_variables_give_the_processs_place(environment, place):

@@ -146,7 +146,7 @@ def main(arguments: Sequence[str] | None = None) -> int:
         code = leaving.code
         raise
     finally:
-        if code in (128 + signal.SIGINT, 128 + signal.SIGTERM):
+        if isinstance(code, int) and code > 128:  # a signal has stopped the run
             # Python would wait for ever for the threads of a reward that hangs.
             timer = threading.Timer(_SECONDS_TO_EXIT, os._exit, [code])
             timer.daemon = True

@@ -3,6 +3,7 @@
 import os
 import platform
 import shutil
+import sys
 import tempfile
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
@@ -90,10 +91,10 @@ def _laws(device: Device, folder: Path) -> Iterator[tuple[str, Callable[[Setting
         _say("packed = one example at a time: not checked, as this device always runs the stock model")
     else:
         yield "packed = one example at a time through the stock model", _packed, "Train with --no-packing."
-    if device.backend and device.count() > 1:
+    if device.backend and device.count() > 1 and sys.platform != "win32":
         yield "two processes, replicated or sharded = one", _two_processes, "Train with --devices 1."
     else:
-        _say("N processes = one: not checked, as there is one device")
+        _say("N processes = one: not checked, as only one process can train here")
     yield "stopped and resumed = unbroken", partial(_resumed, folder), _UPGRADE
 
 

@@ -1,8 +1,9 @@
 """Messages to the user. They go to standard error, which leaves standard output to results."""
 
 import re
+import sys
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 
 from rich.console import Console
 
@@ -24,6 +25,13 @@ def notice(message: str) -> None:
 
 def warn(message: str) -> None:
     console.print(printable(f"Warning: {message}"), style="yellow")
+
+
+def say_aloud(message: str) -> None:
+    """For what only this process knows, even if it is not the first. One write, so that lines do not mix."""
+    with suppress(OSError):
+        sys.stderr.write(f"{printable(message)}\n")
+        sys.stderr.flush()
 
 
 def silence(quiet: bool) -> None:

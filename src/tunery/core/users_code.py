@@ -1,7 +1,7 @@
-"""Calls to users' functions, which may exit or never return."""
+"""Where a signal may cut a run short: in users' functions, which may never return, and between passes."""
 
 import threading
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 
 
@@ -14,6 +14,8 @@ class _Running(threading.local):
     patient = False
     signal = 0
     """The signal that has told the run to stop."""
+    overdue: Callable[[], int] | None = None
+    """While steps are taken: gives that signal once it is too old to wait for the step, and else 0."""
 
 
 running = _Running()
@@ -30,3 +32,9 @@ def calling(name: str, patient: bool = False) -> Iterator[None]:
         yield
     finally:
         running.name = before
+
+
+def give_way() -> None:
+    """Call it often in long work that can be dropped without changing what a checkpoint would hold."""
+    if running.overdue and (number := running.overdue()):
+        raise Interrupted(number)

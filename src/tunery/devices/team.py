@@ -1,8 +1,9 @@
 """The processes of one run, and how they stay of one mind. A single process is a team of one."""
 
 import threading
+import time
 import traceback
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from contextlib import suppress
 from dataclasses import dataclass
 from typing import Any
@@ -11,6 +12,7 @@ import torch.distributed as dist
 
 from tunery.core.errors import TrainingError, TuneryError
 from tunery.core.types import T
+from tunery.core.users_code import Interrupted
 
 PATIENCE = 8
 """The seconds that a process with an error waits for the others to hear of it."""
@@ -32,6 +34,13 @@ class Team:
     agreed: BaseException | None = None
     """The error that every process knows of, and is ending with."""
     broken: bool = False
+    hosts: Sequence[str] = ()
+    """Each process's machine."""
+    exchanges: int = 0
+    waiting_since: float | None = None
+    """When this process came to the exchange that it is in."""
+    relay: Callable[[dist.Store], None] | None = None
+    """What the heartbeat's thread calls at each beat, with a store that all processes share."""
 
     @property
     def leads(self) -> bool:
@@ -67,7 +76,8 @@ class Team:
     def agree_on(self, error: BaseException) -> bool:
         """Tell the others of an error, and say whether all now know of it.
 
-        They may never come, as when they wait for this process's part of a tensor.
+        They may never come, as when they wait for this process's part of a tensor. After a signal they do,
+        however long their pass takes.
         """
         if self.size == 1 or error is self.agreed:
             return True
@@ -79,23 +89,27 @@ class Team:
 
         telling = threading.Thread(target=tell, daemon=True)
         telling.start()
-        telling.join(PATIENCE)
+        telling.join(None if isinstance(error, Interrupted) else PATIENCE)
         self.broken |= error is not self.agreed
         return not self.broken
 
     def _exchange(self, error: BaseException | None, value: object) -> list[Any]:
         found: list[Any] = [None] * self.size
-        if not self.broken:
-            with suppress(RuntimeError):  # gloo's, for a connection that has closed
-                dist.all_gather_object(found, (error, value), self.group)
-                return found
+        self.waiting_since, self.exchanges = time.monotonic(), self.exchanges + 1
+        try:
+            if not self.broken:
+                with suppress(RuntimeError):  # gloo's, for a connection that has closed
+                    dist.all_gather_object(found, (error, value), self.group)
+                    return found
+        finally:
+            self.waiting_since = None
         self.broken = True
         raise TrainingError("Another process of this run has ended. Go on with `tunery resume`.")
 
 
 def portable(error: BaseException, rank: int) -> BaseException:
     """What another process should raise for this one's error. Unlike some errors, it can be pickled."""
-    if isinstance(error, KeyboardInterrupt | SystemExit):
+    if isinstance(error, KeyboardInterrupt | SystemExit | Interrupted):
         return error
     if isinstance(error, TuneryError):
         return type(error)(f"Process {rank}: {error}" if rank else str(error))

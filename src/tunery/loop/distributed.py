@@ -2,19 +2,22 @@
 
 import heapq
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, contextmanager, nullcontext, suppress
+from functools import cached_property
 from typing import Any
 
 import numpy as np
 
 from tunery.core.errors import TrainingError
 from tunery.core.types import Example, T, U
+from tunery.core.users_code import Interrupted, running
 from tunery.devices.device import is_out_of_memory
 from tunery.loop.executor import Executor, add_metrics
 from tunery.loop.objective import Mean, Objective
 from tunery.loop.splitting import example_tokens, micro_batches
 from tunery.models.batch import Batch, distinct_tokens, shared_length, sort_key
 from tunery.models.networks.network import Network
+from tunery.models.weights.buckets import Buckets
 
 
 def share_out(network: Network, examples: Sequence[Example], count: int) -> list[list[int]]:
@@ -50,6 +53,10 @@ def _dealt(sizes: list[int], count: int) -> list[list[int]]:
     return [sorted(share) for share in shares]
 
 
+class _Spoiled(Exception):
+    """Memory ran out after part of the gradient had been sent."""
+
+
 class ReplicatedExecutor(Executor):
     """A process does its share without the others, so it can run out of memory and try again alone."""
 
@@ -58,13 +65,39 @@ class ReplicatedExecutor(Executor):
     ) -> dict[str, Mean]:
         objective = self.for_step(objective, examples)
         factor = scale / sum(objective.count(example) for example in examples)
-        with self._share(examples, lambda batch: self.backward_pass(objective, batch, 0.0)) as own:
-            found = self.accumulate(objective, [examples[index] for index in own], factor)
         metrics: dict[str, Mean] = {}
-        for theirs in self.team.gather(self.read(found)):
+        for theirs in self._summed(objective, examples, factor):
             add_metrics(metrics, theirs.items())
-        self.weights.sum_gradient()
         return metrics
+
+    @cached_property
+    def _buckets(self) -> Buckets:
+        return Buckets(self.weights)
+
+    def _summed(
+        self, objective: Objective, examples: Sequence[Example], factor: float
+    ) -> list[dict[str, Mean]]:
+        """Leave the sum of all processes' gradients in the weights, and return each one's metrics."""
+        own = self.own(examples)
+        self.team.gather(None)  # none may send buckets to one that has failed since the last exchange
+        while True:
+            found = None
+            with self._buckets.summing(), suppress(_Spoiled):
+                found = self.accumulate(objective, own, factor)
+            shares = self.team.gather(found and self.read(found))
+            self._buckets.wait()
+            if None not in shares:
+                return [share for share in shares if share]
+            self.network.device.release_memory()
+
+    def _last_pass(self) -> AbstractContextManager[None]:
+        # A CUDA graph adds to the gradient without telling the hooks.
+        return nullcontext() if self.network.graphs else self._buckets.sending_early()
+
+    def _economize(self) -> None:
+        super()._economize()
+        if self._buckets.begun:
+            raise _Spoiled
 
     def own(self, examples: Sequence[Example]) -> Sequence[Example]:
         return [
@@ -100,8 +133,26 @@ class ShardedExecutor(ReplicatedExecutor):
     weights: Any
 
     def spread(self, function: Callable[[Sequence[U]], Sequence[T]], items: Sequence[U]) -> list[T]:
+        self._before_pass()
         with self.weights.gathered():
             return super().spread(function, items)
+
+    def _summed(
+        self, objective: Objective, examples: Sequence[Example], factor: float
+    ) -> list[dict[str, Mean]]:
+        """FSDP sums the gradient, in each backward pass."""
+        with self._share(examples, lambda batch: self.backward_pass(objective, batch, 0.0)) as own:
+            found = self.accumulate(objective, [examples[index] for index in own], factor)
+        return self.team.gather(self.read(found))
+
+    def _last_pass(self) -> AbstractContextManager[None]:
+        return nullcontext()
+
+    def _before_pass(self) -> None:
+        """All give up at the same pass, or the others would wait for this one's weights."""
+        if running.overdue and (number := max(self.team.gather(running.overdue()))):
+            self.team.agreed = Interrupted(number)
+            raise self.team.agreed
 
     def fitting(self, attempt: Callable[[], T]) -> T:
         """No second try: the others are part-way through the pass, and cannot be called back."""
@@ -124,6 +175,7 @@ class ShardedExecutor(ReplicatedExecutor):
             yield own
             for _ in range(missing):
                 ((_, batch),) = self.batches([min(examples, key=lambda example: example.tokens)])
+                self._before_pass()
                 idle(batch)
         finally:
             self.weights.reshard()

@@ -1,6 +1,7 @@
 """Runs an objective over a step's examples: count first, then micro-batches, then divide once."""
 
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from contextlib import AbstractContextManager, nullcontext
 from dataclasses import replace
 
 import torch
@@ -8,6 +9,7 @@ import torch
 from tunery.core.console import warn
 from tunery.core.errors import TrainingError
 from tunery.core.types import Example, T, U
+from tunery.core.users_code import give_way
 from tunery.devices.device import is_out_of_memory
 from tunery.loop.balancing import Balancing
 from tunery.loop.objective import Loss, Mean, Objective, StepWide
@@ -74,8 +76,12 @@ class Executor:
         def attempt() -> dict[str, Mean]:
             self.weights.zero_gradient()
             metrics: dict[str, Mean] = {}
+            left = len(examples)
             for indices, batch in self.batches(examples):
-                loss = self.backward_pass(objective, batch, factor)
+                self._before_pass()
+                left -= len(indices)
+                with nullcontext() if left else self._last_pass():
+                    loss = self.backward_pass(objective, batch, factor)
                 add_metrics(
                     metrics,
                     [*loss.metrics.items(), *_losses(objective, batch.examples[: len(indices)], loss)],
@@ -83,6 +89,12 @@ class Executor:
             return metrics
 
         return self.fitting(attempt)
+
+    def _before_pass(self) -> None:
+        give_way()
+
+    def _last_pass(self) -> AbstractContextManager[None]:
+        return nullcontext()
 
     def backward_pass(self, objective: Objective, batch: Batch, factor: float) -> Loss:
         def run(network: Network, batch: Batch) -> tuple[torch.Tensor, Loss]:
@@ -113,6 +125,7 @@ class Executor:
         def attempt() -> list[T]:
             results: dict[int, T] = {}
             for indices, batch in self.batches(examples):
+                self._before_pass()
                 results.update(zip(indices, self.network(function, batch), strict=True))
             return [results[index] for index in range(len(examples))]
 

@@ -49,9 +49,6 @@ class ShardedWeights(Weights):
         for name, piece in self.pieces.items():
             self.masters[name].grad = None if piece.grad is None else self._spread(name, piece.grad)
 
-    def sum_gradient(self) -> None:
-        """FSDP has summed it, in each backward pass."""
-
     def gradient_norm(self) -> torch.Tensor:
         square = super().gradient_norm().square()
         dist.all_reduce(square)

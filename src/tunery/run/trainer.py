@@ -26,7 +26,7 @@ from tunery.run.display import Display
 from tunery.run.job import Job
 from tunery.run.publishing import Trained, as_trained, publish
 from tunery.run.records import MetricsFile
-from tunery.run.signals import Signals, leave
+from tunery.run.signals import Signals
 from tunery.settings.loading import as_plain
 from tunery.storage.folder import HANDLE, Run
 from tunery.storage.holding import held
@@ -53,7 +53,7 @@ class Trainer:
         self.evaluated_step = -1
         self.saved_at = time.monotonic()
         self.updating = False
-        self.signals = Signals(lambda: self._stop(leave(self.signals.received)))
+        self.signals = Signals(self.team, self._stop)
         self.anchor: Anchor | None = None
         self.observers: list[Observer] = []
         self.display: Display | None = None
@@ -80,10 +80,11 @@ class Trainer:
             with suppress(OSError):  # the base may be a checkpoint of a run that is still training
                 stack.enter_context(held(Path(self.job.base.name if self.job.base else "", HANDLE)))
             try:
-                self._train()
+                with self.signals.abandoning():
+                    self._train()
             except Interrupted as signalled:
-                self._stop(error := leave(*signalled.args), everyone_knows=signalled is self.team.agreed)
-                raise error from None
+                self._stop(signalled)
+                raise self.signals.leave(signalled) from None
             except BaseException as error:
                 self._stop(error)
                 raise
@@ -101,13 +102,11 @@ class Trainer:
         self.observers.append(self.latest)
         self.observers += open_trackers(self.recipe, self.run.path, as_plain(self.recipe), self.step)
 
-    def _stop(self, error: BaseException, everyone_knows: bool = False) -> None:
+    def _stop(self, error: BaseException) -> None:
         """Save the finished steps, unless an update was cut off on some process, or saving is what failed."""
-        if everyone_knows:
-            self.team.agreed = error
         if isinstance(error, StorageError | NotFiniteError) or self.signals.forced:
             return
-        at_rest = isinstance(error, TrainingError) or not self.updating
+        at_rest = isinstance(error, TrainingError | Interrupted) or not self.updating
         if not (at_rest or error is self.team.agreed) or not self.team.agree_on(error):
             return
         if all(self.team.gather(at_rest)):

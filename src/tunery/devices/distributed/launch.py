@@ -22,12 +22,13 @@ from typing import Any
 import cloudpickle
 import torch.distributed as dist
 
-from tunery.core.console import silence
+from tunery.core.console import notice, silence
 from tunery.core.errors import SettingError, TrainingError
 from tunery.core.types import T
 from tunery.devices.accelerators import find_device_type
 from tunery.devices.device import Device
-from tunery.devices.distributed.rendezvous import Place, given_place, join_launcher, join_locally
+from tunery.devices.distributed.joining import join_launcher, join_locally
+from tunery.devices.distributed.rendezvous import Place, given_place, in_slurm_shell
 from tunery.devices.team import PATIENCE, Team
 
 Work = Callable[[Team], T]
@@ -39,6 +40,11 @@ def on_every_process(
     """Return this process's result. `others()` is the work for the processes started here, if it differs."""
     place = given_place()
     if place is None and devices == 1:
+        if in_slurm_shell():
+            notice(
+                "This shell is one task of `srun --pty`, so the command runs as one process. "
+                "For more, give --devices, or start it with `srun --overlap`."
+            )
         return work(Team())
     device_type = find_device_type(device)
     if device_type.backend is None:
@@ -46,7 +52,13 @@ def on_every_process(
             f"devices: {device_type.kind} trains in one process. Start only one, or use --device cpu."
         )
     if place:
-        return _under_launcher(work, join_launcher(place, device_type.kind))
+        with join_launcher(place, device_type) as team:
+            return _under_launcher(work, team)
+    if sys.platform == "win32":
+        raise SettingError(
+            "devices: several processes cannot train together on Windows, where PyTorch has no NCCL. "
+            "Leave the setting out, or train in WSL."
+        )
     if devices > device_type.count():
         raise SettingError(
             f"devices: {devices} were asked for, and {device_type.count()} {device_type.kind} devices are "
@@ -155,7 +167,7 @@ class _Workers:
     def watched(self, device_type: type[Device]) -> Iterator[None]:
         """When one ends, end the others. That breaks what this process waits for; if not, interrupt it."""
         done = threading.Event()
-        interruptible = threading.current_thread() is threading.main_thread() and os.name == "posix"
+        interruptible = threading.current_thread() is threading.main_thread()
 
         def watch() -> None:
             while not self._poll():
@@ -188,8 +200,8 @@ class _Workers:
         while not self._poll() and time.monotonic() < deadline:
             time.sleep(0.02)
         for rank, code in self.ended.items():
-            if code == -signal.SIGTERM:  # before training, with nothing to save
-                return SystemExit(128 + signal.SIGTERM)
+            if -code in (signal.SIGTERM, signal.SIGUSR1, signal.SIGHUP):  # before training: nothing to save
+                return SystemExit(128 - code)
             if code < 0 or not (self.folder / "errors").exists():
                 how = f"was killed by {signal.Signals(-code).name}" if code < 0 else f"exited with {code}"
                 return TrainingError(

@@ -19,7 +19,8 @@ def serve(folder: Path, kind: str, rank: int, size: int) -> None:
     lifeline = threading.Thread(target=follow, daemon=True)
     lifeline.start()  # before the imports, which take seconds
     from tunery.devices.accelerators import DEVICE_TYPES
-    from tunery.devices.distributed.rendezvous import Place, join_locally
+    from tunery.devices.distributed.joining import join_locally
+    from tunery.devices.distributed.rendezvous import Place
     from tunery.devices.team import Team, portable
 
     team, stack = Team(), ExitStack()  # never closed, as leaving the group can wait for the others

@@ -7,7 +7,6 @@ from itertools import accumulate
 from typing import Any
 
 import torch
-import torch.distributed as dist
 from torch import nn
 from torch._utils import _flatten_dense_tensors, _unflatten_dense_tensors
 
@@ -81,7 +80,7 @@ class Weights:
         self.held = sum(piece.numel() for piece in self.pieces.values())
         names = sorted(self.pieces, key=lambda name: self.pieces[name].ndim > 1)
         starts = [0, *accumulate(round_up(self.pieces[name].numel(), _ALIGNMENT) for name in names)]
-        self._starts, self.length = dict(zip(names, starts, strict=False)), round_up(starts[-1], _ROW)
+        self.starts, self.length = dict(zip(names, starts, strict=False)), round_up(starts[-1], _ROW)
         self.first_matrix = starts[sum(piece.ndim <= 1 for piece in self.pieces.values())]
         """In a flat buffer, the vectors come first and then the matrices, which decay."""
         self.gradient = torch.empty(0, _ROW, device=self.device.torch)
@@ -90,7 +89,7 @@ class Weights:
 
     def view(self, buffer: torch.Tensor, name: str) -> torch.Tensor:
         """A piece's part of a flat buffer."""
-        start, piece = self._starts[name], self.pieces[name]
+        start, piece = self.starts[name], self.pieces[name]
         return buffer.view(-1)[start : start + piece.numel()].view(piece.shape)
 
     def zero_gradient(self) -> None:
@@ -127,10 +126,6 @@ class Weights:
         if small:  # a list of tensors is added in a few kernels only if the types are the same
             wide = _unflatten_dense_tensors(_flatten_dense_tensors(small).float(), small)
             torch._foreach_add_(totals, wide)
-
-    def sum_gradient(self) -> None:
-        """Over the processes."""
-        dist.all_reduce(self.gradient)
 
     def gradient_norm(self) -> torch.Tensor:
         return self.gradient.norm(dim=1).norm()  # in two stages: one long float32 sum loses digits
