@@ -3,7 +3,7 @@ BIN := .venv/bin
 INSTALL := $(BIN)/pip install --quiet --constraint constraints.txt
 export HF_HUB_DISABLE_TELEMETRY := 1
 
-.PHONY: install demo test test-slow test-install test-xla soak models docs lint constraints
+.PHONY: install demo test test-slow test-cluster test-install test-xla soak models docs lint constraints
 
 install: .venv/.dev
 
@@ -15,6 +15,9 @@ test: .venv/.dev
 
 test-slow: .venv/.dev
 	$(BIN)/pytest --numprocesses 2 --dist loadfile -m slow
+
+test-cluster: .venv/.dev
+	$(BIN)/pytest tests/cluster
 
 test-install: .venv/.dev
 	$(BIN)/python tests/installs.py

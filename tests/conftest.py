@@ -7,6 +7,8 @@ import pytest
 os.environ["HF_HUB_DISABLE_TELEMETRY"] = "1"
 os.environ.setdefault("OMP_NUM_THREADS", "1")  # tiny models lose time to threads
 
+collect_ignore = ["cluster"]  # left to `make test-cluster`
+
 SHARED = Path(__file__).resolve().parents[2] / "shared" / "data"
 
 

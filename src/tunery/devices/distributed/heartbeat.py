@@ -102,9 +102,10 @@ class Heartbeat:
             for rank in self._silence:
                 self._silence[rank] += 1
             if lost := [rank for rank, beats in self._silence.items() if beats * BEAT > self._timeout]:
+                whom = named(lost, self._team.hosts)
                 say_aloud(
-                    f"Error: Process {self._team.rank} has heard nothing from {named(lost, self._team.hosts)} "
-                    f"for {self._timeout:.0f} s, so it ends. `tunery resume` goes on from the last "
-                    "checkpoint. If no machine or link is down, set TUNERY_TIMEOUT to more seconds."
+                    f"Error: Process {self._team.rank} has heard nothing from {whom} for "
+                    f"{self._timeout:.0f} s, so it ends. `tunery resume` goes on from the last checkpoint. "
+                    "If no machine or link is down, set TUNERY_TIMEOUT to more seconds."
                 )
                 os._exit(2)  # nothing frees the main thread from an exchange with a silent machine

@@ -32,23 +32,23 @@ def join_launcher(place: Place, device_type: type[Device]) -> Iterator[Team]:
     team.device_index = device_index(place, device_type.count())
     with Heartbeat(team, own_connection, watching=True):
         if team.group is None:
-            if interface := outward_interface(place):
-                os.environ.setdefault("GLOO_SOCKET_IFNAME", interface)
             try:
-                if not dist.is_initialized():
-                    dist.init_process_group(
-                        device_type.backend, store=store, rank=team.rank, world_size=team.size
-                    )
-                    atexit.register(
-                        lambda: team.broken or not dist.is_initialized() or dist.destroy_process_group()
-                    )
-                _connect(team)
+                _form_groups(team, store, device_type)
             except RuntimeError as error:
                 raise TrainingError(
-                    f"Process {team.rank} cannot connect to the others. Set GLOO_SOCKET_IFNAME to the network "
-                    f"interface that the machines share. {str(error).splitlines()[0]}"
+                    f"Process {team.rank} cannot connect to the others. Set GLOO_SOCKET_IFNAME to the "
+                    f"network interface that the machines share. {str(error).splitlines()[0]}"
                 ) from error
         yield team
+
+
+def _form_groups(team: Team, store: dist.Store, device_type: type[Device]) -> None:
+    if not dist.is_initialized():
+        if interface := outward_interface(store):
+            os.environ.setdefault("GLOO_SOCKET_IFNAME", interface)
+        dist.init_process_group(device_type.backend, store=store, rank=team.rank, world_size=team.size)
+        atexit.register(lambda: team.broken or not dist.is_initialized() or dist.destroy_process_group())
+    _connect(team)
 
 
 @cache

@@ -55,11 +55,14 @@ def _call(place: Place, store: dist.Store) -> str:
 def _answer(place: Place, store: dist.Store) -> str:
     """An attempt that a process of this rank has answered before is an earlier one."""
     answered: list[str] = []
+    address = _outward_address(place.address[0])
 
     def missing() -> list[int]:
         if not store.check(["tunery/attempt"]):
             return [0]
         attempt = store.get("tunery/attempt").decode()
+        if address:  # the first machine may not know itself by it
+            store.set(f"{attempt}/address", address)
         if store.add(f"{attempt}/here/{place.rank}", 1) == 1:
             answered.append(attempt)
         if attempt not in answered:
@@ -95,17 +98,22 @@ def _answers(host: str, port: int) -> bool:
     return False
 
 
-def outward_interface(place: Place) -> str | None:
+def outward_interface(store: dist.Store) -> str | None:
     """The one that leads to the meeting, where gloo's own choice would be of no use to other machines.
 
     gloo listens at the address of this machine's name, which Debian and Ubuntu put on the loopback.
     """
-    with suppress(OSError), socket.socket(type=socket.SOCK_DGRAM) as probe:
-        probe.connect(place.address)  # this sends nothing, and only chooses a route
+    if not store.check(["address"]) or _outward_address(socket.gethostname()):
+        return None
+    with socket.socket(type=socket.SOCK_DGRAM) as probe:
+        probe.connect((store.get("address").decode(), 1))  # this sends nothing, and only chooses a route
         own = probe.getsockname()[0]
-        with suppress(OSError):  # a name without an address means the loopback too
-            if not socket.gethostbyname(socket.gethostname()).startswith("127."):
-                return None
-        interfaces = psutil.net_if_addrs().items()
-        return next((name for name, found in interfaces if any(a.address == own for a in found)), None)
+    interfaces = psutil.net_if_addrs().items()
+    return next((name for name, found in interfaces if any(a.address == own for a in found)), None)
+
+
+def _outward_address(host: str) -> str | None:
+    with suppress(OSError):
+        if not (address := socket.gethostbyname(host)).startswith("127."):
+            return address
     return None
