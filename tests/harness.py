@@ -7,9 +7,12 @@ from dataclasses import replace
 import torch
 
 from tunery.devices.accelerators import open_device
+from tunery.loop import steps as loop
+from tunery.models.networks.network import Network
 from tunery.run.assembly import assemble
 from tunery.run.job import new_job
 from tunery.run.trainer import Trainer
+from tunery.sampling import waves
 from tunery.settings.loading import make_recipe
 
 DEVICE = os.environ.get("TUNERY_TEST_DEVICE", "cpu")
@@ -67,6 +70,30 @@ def terminate_in(number, monkeypatch):
         return learn(self, step, examples)
 
     monkeypatch.setattr(Trainer, "_learn", signalled)
+
+
+def signal_in_pass(step, number, patch, team=None):
+    """SIGTERM comes to the last process as that pass of that step begins, and is old at once.
+
+    The sampler's tokens count as passes. The list that is returned gets an entry for each of the step's.
+    """
+    passes, steps, seed_step = [], [], loop.seed_step
+
+    def counted(function):
+        def count(*arguments):
+            if steps[-1:] == [step]:
+                passes.append(None)
+                if len(passes) == number and (team is None or team.rank == team.size - 1):
+                    os.kill(os.getpid(), signal.SIGTERM)
+            return function(*arguments)
+
+        return count
+
+    patch.setattr("tunery.run.signals._GRACE", 0)
+    patch.setattr(loop, "seed_step", lambda *keys: steps.append(keys[1]) or seed_step(*keys))
+    patch.setattr(Network, "forward", counted(Network.forward))
+    patch.setattr(waves, "draw", counted(waves.draw))
+    return passes
 
 
 def stop_at(number):

@@ -1,6 +1,7 @@
 import os
 import subprocess
 import sys
+from types import SimpleNamespace
 
 import pytest
 import torch
@@ -44,6 +45,12 @@ def test_a_process_claims_only_its_own_visible_gpu(two_gpus):
     assert (device.torch, device.precision, two_gpus) == (torch.device("cuda:1"), "fp16", [1])
     with pytest.raises(SettingError, match="3 were asked for, and 2 cuda devices are visible"):
         on_every_process(print, "auto", 3)
+
+
+def test_several_processes_are_refused_on_windows(monkeypatch):
+    monkeypatch.setattr("tunery.devices.distributed.launch.sys", SimpleNamespace(platform="win32"))
+    with pytest.raises(SettingError, match=r"on Windows.*WSL"):
+        on_every_process(print, "cpu", 2)
 
 
 def test_the_cpu_is_obeyed_beside_a_gpu(two_gpus):

@@ -46,7 +46,8 @@ def test_a_kill_during_a_save_resumes_from_the_last_complete_checkpoint(job, unb
 
 
 @pytest.mark.parametrize(
-    ("number", "raised"), [(signal.SIGTERM, SystemExit), (signal.SIGINT, KeyboardInterrupt)]
+    ("number", "raised"),
+    [(signal.SIGTERM, SystemExit), (signal.SIGUSR1, SystemExit), (signal.SIGINT, KeyboardInterrupt)],
 )
 def test_a_signal_saves_the_step_and_then_takes_effect(job, unbroken, number, raised):
     handler = signal.getsignal(number)

@@ -13,6 +13,7 @@ from typing import Any
 import numpy as np
 import torch
 
+from tunery.core.users_code import give_way
 from tunery.models.networks.causal import CausalNetwork
 from tunery.models.networks.network import Network
 from tunery.models.recurrent.mixers import state_bytes
@@ -170,6 +171,7 @@ class _Table:
     def run(self, step: Callable[[], object], until: int) -> list[int]:
         """Step until no more than `until` rows are alive, and say which are."""
         while True:
+            give_way()
             left = ((self.tables[2] - self.state[1]) * self.state[2]).tolist()
             if np.count_nonzero(left) <= until:
                 return left

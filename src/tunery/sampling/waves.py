@@ -7,6 +7,7 @@ from typing import Protocol
 import numpy as np
 import torch
 
+from tunery.core.users_code import give_way
 from tunery.models.backends import PADDED
 from tunery.models.batch import Indices
 from tunery.models.networks.causal import CausalNetwork
@@ -82,6 +83,7 @@ class Waves:
         uniforms = np.stack([np.resize(request.uniforms(), rooms.max()) for request in wave])
         ids, logprobs = np.empty_like(uniforms, np.int32), np.empty_like(uniforms)
         for step in range(rooms.max()):
+            give_way()
             draws = put(torch.from_numpy(uniforms[rows, step, None]))
             tokens, found = draw([decoder.logits for decoder in decoders], draws, self.rules)
             ids[rows, step], logprobs[rows, step] = tokens[:, 0].tolist(), found[:, 0].tolist()

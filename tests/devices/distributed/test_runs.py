@@ -2,12 +2,13 @@
 
 import os
 import signal
+import time
 from functools import partial
 
 import pytest
 import torch
 from cases import CASES
-from harness import losses, stop_at
+from harness import assert_agree, losses, signal_in_pass, stop_at
 from safetensors.torch import load_file
 from teams import Step, launch, resume, train
 from tiny_models import chat_rows, write_jsonl
@@ -58,6 +59,54 @@ def run_out_of_memory():
 
 def refuse():
     raise TrainingError("The reward failed.")
+
+
+def abandoned(team, **settings):
+    with pytest.MonkeyPatch.context() as patch:
+        signal_in_pass(2, 1, patch, team)
+        return train(team, **settings, micro_batch_tokens=1)
+
+
+def signalled_while_waiting(team, **settings):
+    """The second process gets the signal in an exchange, where no handler runs."""
+    second = team.gather(os.getpid())[1]
+
+    def hang(step):
+        time.sleep(0.5)
+        os.kill(second, signal.SIGUSR1)
+        time.sleep(600)
+
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr("tunery.run.signals._PATIENCE", 0.2)
+        return train(team, **settings, callbacks=[hang])
+
+
+def words_of_a_wait(team):
+    said = []
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr("tunery.devices.distributed.heartbeat._QUIET_WAIT", 0.2)
+        patch.setattr("tunery.devices.distributed.heartbeat.say_aloud", said.append)
+        team.lead(lambda: time.sleep(3))
+    return said
+
+
+def in_small_buckets(trouble, team, **settings):
+    """The gradient, and how many buckets had gone when the backward pass came to the first block.
+
+    There, the second process meets `trouble` once.
+    """
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr("tunery.models.weights.buckets._BUCKET", 1)
+        step, sent = Step(team, settings), []
+
+        def note(_):
+            sent.append(len(step.executor._buckets._sent))
+            if team.rank == 1 and len(sent) == 1:
+                trouble()
+
+        first = step.executor.network.blocks[0]
+        first.register_forward_hook(lambda *seen: seen[-1].register_hook(note) and None)
+        return step.gradient(step.examples), sent
 
 
 def is_sharded_when_weights_take(share, team, **settings):
@@ -129,6 +178,7 @@ def together(recipes, folder, tiny, alone):
             add((name, shard), train, **recipes[name], shard=shard, callbacks=[stop_at(2)])
         add(("watched", shard), train, **recipes["watched"], shard=shard)
         add(("terminated", shard), rank_one_meets, terminate, **plain, shard=shard)
+        add(("abandoned", shard), abandoned, **plain | {"batch_size": 6}, shard=shard)
         add(("evaluated", shard), evaluated, **plain, shard=shard)
         add(("bf16", shard), train, **plain, shard=shard, precision="bf16")
         noisy = plain | {"model": str(tiny("gpt2")), "dropout": 0.1, "shard": shard}
@@ -139,6 +189,12 @@ def together(recipes, folder, tiny, alone):
         works["grown", name] = partial(resume, folder=begun.path, shard=True)
     add(("full",), rank_one_meets, run_out_of_memory, **plain)
     add(("refused",), rank_one_meets, refuse, **plain)
+    add(("waiting",), signalled_while_waiting, **plain)
+    for name, settings in buckets_jobs(plain, tiny).items():
+        add(("buckets", name), in_small_buckets, bool, **settings)
+    add(("buckets", "refused"), in_small_buckets, refuse, **plain)
+    add(("buckets", "full"), in_small_buckets, run_out_of_memory, **plain)
+    works["words"] = words_of_a_wait
     add(("doubted",), backend_when_rank_one_doubts, **plain)
     add(("tracked",), trackers_opened, **plain | {"steps": 1})
     add(("skipping",), train, **plain | {"model": str(tiny("bart", encoder_layerdrop=0.1))}, shard=True)
@@ -150,6 +206,15 @@ def together(recipes, folder, tiny, alone):
     )
     works["dropout"] = first_draws
     return launch(2, works)
+
+
+def buckets_jobs(plain, tiny):
+    return {
+        "tied": plain,
+        "untied": plain | {"model": str(tiny(tie_word_embeddings=False))},
+        "frozen": plain | {"freeze": ["layers.1.mlp"]},
+        "bf16": plain | {"precision": "bf16"},
+    }
 
 
 def first_draws(team):
@@ -236,6 +301,38 @@ def test_sigterm_to_one_process_makes_all_save_the_same_step(together, alone, fo
     run = tunery.Run(folder / f"terminated-{shard}")
     assert list(run.checkpoints) == [2]
     assert_same_run(tunery.resume(run), alone["plain"])
+
+
+@LAYOUTS
+def test_all_abandon_a_step_that_outlasts_one_processs_signal(together, recipes, folder, shard):
+    assert [stop.code for stop in together["abandoned", shard]] == [143, 143]
+    run = tunery.Run(folder / f"abandoned-{shard}")
+    assert list(run.checkpoints) == [1]
+    unbroken = train(Team(), **recipes["plain"] | {"batch_size": 6}, out=folder / f"unabandoned-{shard}")
+    assert_same_run(tunery.resume(run), unbroken)
+
+
+def test_a_signal_to_a_process_that_waits_interrupts_anothers_callback(together, folder):
+    assert [stop.code for stop in together["waiting",]] == [128 + signal.SIGUSR1] * 2
+    assert list(tunery.Run(folder / "waiting").checkpoints) == [1]
+
+
+def test_a_process_that_waits_says_for_whom(together):
+    first, second = together["words"]
+    assert not first and second[0].startswith("Process 1 has waited") and "for process 0 (on " in second[0]
+
+
+@pytest.mark.parametrize("name", ["tied", "untied", "frozen", "bf16", "full"])
+def test_the_gradient_is_summed_while_the_last_pass_runs(together, recipes, tiny, name):
+    step = Step(Team(), buckets_jobs(recipes["plain"], tiny).get(name, recipes["plain"]))
+    (found, sent), _ = together["buckets", name]
+    assert_agree(found, step.gradient(step.examples), 2e-2 if name == "bf16" else 1e-5)
+    assert sent[-1] > 0
+    assert len(sent) == 1 + (name == "full")  # the other's lack of memory has spoiled this one's sums too
+
+
+def test_an_error_after_some_buckets_have_gone_reaches_all(together):
+    assert all("The reward failed" in str(error) for error in together["buckets", "refused"])
 
 
 def test_one_process_runs_out_of_memory_and_tries_again_alone(together, alone):

@@ -23,7 +23,12 @@ ON_THREE = [name for name in CASES if "-" not in name] + [
 
 def measure(settings, examples, team):
     """A step in several uneven passes; then one example, which leaves the other processes without any."""
-    step = Step(team, settings)
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr("tunery.models.weights.buckets._BUCKET", 1)  # each matrix is sent as early as can be
+        return _measured(Step(team, settings), examples, team)
+
+
+def _measured(step, examples, team):
     examples = examples or step.examples  # in RL the law holds on a given rollout
     return {
         "examples": examples if team.size == 1 else len(step.examples),

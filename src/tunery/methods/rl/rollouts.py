@@ -153,10 +153,12 @@ class RolloutFeed:
             "number": self._number,
             "flat": self._flat,
             "metrics": self.metrics,
+            "samples": list(self.samples),  # some, if the step that drew them was abandoned
             "completions": completions,
         }
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
+        self.samples = state.get("samples", [])
         self._number, self._flat, self.metrics = state["number"], state["flat"], state["metrics"]
         self._completions = [
             completed(saved["ids"], saved["context"], Completion(**saved["info"]))
