@@ -178,7 +178,7 @@ def together(recipes, folder, tiny, alone):
             add((name, shard), train, **recipes[name], shard=shard, callbacks=[stop_at(2)])
         add(("watched", shard), train, **recipes["watched"], shard=shard)
         add(("terminated", shard), rank_one_meets, terminate, **plain, shard=shard)
-        add(("abandoned", shard), abandoned, **plain | {"batch_size": 6}, shard=shard)
+        add(("abandoned", shard), abandoned, **plain | {"batch_size": 7}, shard=shard)
         add(("evaluated", shard), evaluated, **plain, shard=shard)
         add(("bf16", shard), train, **plain, shard=shard, precision="bf16")
         noisy = plain | {"model": str(tiny("gpt2")), "dropout": 0.1, "shard": shard}
@@ -308,7 +308,7 @@ def test_all_abandon_a_step_that_outlasts_one_processs_signal(together, recipes,
     assert [stop.code for stop in together["abandoned", shard]] == [143, 143]
     run = tunery.Run(folder / f"abandoned-{shard}")
     assert list(run.checkpoints) == [1]
-    unbroken = train(Team(), **recipes["plain"] | {"batch_size": 6}, out=folder / f"unabandoned-{shard}")
+    unbroken = train(Team(), **recipes["plain"] | {"batch_size": 7}, out=folder / f"unabandoned-{shard}")
     assert_same_run(tunery.resume(run), unbroken)
 
 
