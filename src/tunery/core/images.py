@@ -14,6 +14,7 @@ from numpy.typing import NDArray
 from tunery.core.types import Ids
 
 if TYPE_CHECKING:
+    from PIL.Image import Image
     from torch import Tensor
 
 _HALF = 2**30
@@ -29,6 +30,10 @@ class Placed(NamedTuple):
 
 class Album(Protocol):
     """The images that a job's ids name."""
+
+    def picture(self, key: int) -> "Image":
+        """Upright and in RGB."""
+        ...
 
     def inputs(self, key: int) -> Mapping[str, "Tensor"]:
         """What the model's processor makes of this image alone, such as `pixel_values`."""
@@ -52,6 +57,10 @@ def images_in(ids: Ids) -> list[Placed]:
         Placed((-1 - _HALF - int(ids[own[0]])) * _HALF + (-1 - int(ids[own[1]])), own)
         for own in np.split(places, starts)[1:]
     ]
+
+
+def image_keys(ids: Ids) -> list[int]:
+    return [image.key for image in images_in(ids)]
 
 
 def whole_images(ids: Ids, length: int) -> int:
