@@ -43,7 +43,8 @@ class Host:
         self.started = []
 
     def start(self, *command, options=None, **environment):
-        inside = ["ip", "netns", "exec", self.namespace, "unshare", "--uts", "--mount", "sh", "-c", AS_HOST]
+        # Not `ip netns exec`, which hides the cgroups that slurmd looks for.
+        inside = ["nsenter", f"--net=/run/netns/{self.namespace}", "unshare", "-um", "sh", "-c", AS_HOST]
         own = {
             "TUNERY_CACHE": str(self.folder / f"{self.name}-cache"),
             "PATH": os.pathsep.join([str(Path(sys.executable).parent), os.environ["PATH"], "/usr/sbin"]),
@@ -81,8 +82,8 @@ class Host:
 
 @pytest.fixture
 def hosts(tmp_path, request):
-    if sys.platform != "linux" or os.geteuid() or not all(map(shutil.which, ("ip", "unshare"))):
-        pytest.skip("needs root on Linux, with iproute2 and unshare")
+    if sys.platform != "linux" or os.geteuid() or not all(map(shutil.which, ("ip", "nsenter", "unshare"))):
+        pytest.skip("needs root on Linux, with iproute2 and util-linux")
     first, second = made = [Host(number, tmp_path) for number in (0, 1)]
     try:
         for host in made:

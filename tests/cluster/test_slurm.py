@@ -28,6 +28,7 @@ SlurmdPidFile={0}/slurmd.pid
 MailProg=/bin/true
 ProctrackType=proctrack/linuxproc
 SelectType=select/cons_tres
+SelectTypeParameters=CR_CPU
 SlurmdParameters=config_overrides
 SchedulerParameters=sched_interval=2,batch_sched_delay=0
 NodeName=localhost NodeAddr=127.0.0.1 CPUs=4
