@@ -87,7 +87,7 @@ class Heartbeat:
         key = f"waiting/{exchange}"
         if self._reported != exchange:
             self._reported, self._next_word = exchange, _QUIET_WAIT
-            self._store.append(key, f"{team.rank} ")
+            self._store.append(key, f"{team.rank} ")  # type: ignore[attr-defined]
         elif waited >= self._next_word:
             self._next_word *= 2
             waiting = set(map(int, self._store.get(key).split()))

@@ -55,7 +55,8 @@ def _form_groups(team: Team, store: dist.Store, device_type: type[Device]) -> No
 def _met(place: Place) -> tuple[Team, dist.Store, dist.Store]:
     """The team lasts as long as the process, so a script can train several times."""
     store = dist.distributed_c10d._get_default_store() if dist.is_initialized() else meet(place)
-    return Team(place.rank, place.size), store, store.clone()  # a wait holds up its whole connection
+    # The heartbeat gets a connection of its own, as a wait on the store holds up a whole one.
+    return Team(place.rank, place.size), store, store.clone()  # type: ignore[attr-defined]
 
 
 @contextmanager
