@@ -141,7 +141,12 @@ class ShardedExecutor(ReplicatedExecutor):
         self, objective: Objective, examples: Sequence[Example], factor: float
     ) -> list[dict[str, Mean]]:
         """FSDP sums the gradient, in each backward pass."""
-        with self._share(examples, lambda batch: self.backward_pass(objective, batch, 0.0)) as own:
+
+        def idle(batch: Batch) -> None:
+            self._before_pass()
+            self.backward_pass(objective, batch, 0.0)
+
+        with self._share(examples, idle) as own:
             found = self.accumulate(objective, [examples[index] for index in own], factor)
         return self.team.gather(self.read(found))
 
@@ -175,7 +180,6 @@ class ShardedExecutor(ReplicatedExecutor):
             yield own
             for _ in range(missing):
                 ((_, batch),) = self.batches([min(examples, key=lambda example: example.tokens)])
-                self._before_pass()
                 idle(batch)
         finally:
             self.weights.reshard()
