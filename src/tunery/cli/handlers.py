@@ -6,16 +6,17 @@ from typing import Any
 
 import tunery
 from tunery.core.errors import DataError, SettingError
+from tunery.core.imports import importing
 
 
-def _settings(options: argparse.Namespace) -> dict[str, Any]:
+def _settings(options: argparse.Namespace, varied: dict[str, Any] | None = None) -> dict[str, Any]:
     """The recipe file with the flags over it, checked before torch is imported."""
     from tunery.cli.flags import recipe_values
     from tunery.compat.reading import read_settings, with_their_file
-    from tunery.settings.loading import make_recipe
+    from tunery.settings.loading import make_recipe, merge
 
     settings = read_settings(options.recipe, with_their_file(recipe_values(options)))
-    make_recipe(settings)
+    make_recipe(merge(settings, varied or {}))
     return settings
 
 
@@ -36,8 +37,9 @@ def inspect(options: argparse.Namespace) -> Any:
     settings = _settings(options)
     if not (options.show == "all" or options.show.isdecimal()):
         raise SettingError(f"--show takes a number or 'all', not '{options.show}'.")
-    from tunery.commands import inspect as inspection
-    from tunery.run.job import new_job
+    with importing():
+        from tunery.commands import inspect as inspection
+        from tunery.run.job import new_job
     from tunery.settings.loading import make_recipe
 
     found = inspection.describe(
@@ -48,12 +50,41 @@ def inspect(options: argparse.Namespace) -> Any:
     return found | {"examples": [{"text": e["text"], "trained": e["trained"]} for e in found["examples"]]}
 
 
+def plan(options: argparse.Namespace) -> Any:
+    """Estimate memory and time, here or on a named GPU, without loading weights."""
+    settings = _settings(options)
+    with importing():
+        from tunery.cli.plan_table import show
+        from tunery.commands.plan import plan
+
+    found = plan(on=options.on, **settings)
+    if not options.json:
+        show(found)
+    return found
+
+
 def resume(options: argparse.Namespace) -> None:
-    """Go on with a run from its last checkpoint."""
+    """Go on with a run from its last checkpoint, or fork it from any."""
     from tunery.cli.flags import recipe_values
 
     run = tunery.Run(options.run)
-    _say(f"The model is in {tunery.resume(run, **recipe_values(options)).model}")
+    _say(
+        f"The model is in {tunery.resume(run, checkpoint=options.checkpoint, **recipe_values(options)).model}"
+    )
+
+
+def sweep(options: argparse.Namespace) -> Any:
+    """Train every combination of some settings, and rank the runs."""
+    from tunery.cli.sweeping import parse_vary, show
+    from tunery.settings.grid import combinations
+
+    vary = parse_vary(options.vary)
+    settings = _settings(options, {key: values[0] for key, values in vary.items()})
+    combinations(settings, vary)
+    ranked = tunery.sweep(vary=vary, stop_early=options.stop_early, **settings)
+    if not options.json:
+        show(ranked)
+    return ranked
 
 
 def evaluate(options: argparse.Namespace) -> Any:
@@ -68,6 +99,16 @@ def evaluate(options: argparse.Namespace) -> Any:
     if not options.json:
         show(found)
     return [result.as_json() for result in found]
+
+
+def predict(options: argparse.Namespace) -> None:
+    """Answer, classify or score every row of a file."""
+    from tunery.cli.flags import recipe_values
+
+    own = {key: getattr(options, key) for key in ("to", "checkpoint", "temperature", "top_k")}
+    if "data" not in (settings := recipe_values(options)):
+        raise SettingError("Give the rows to predict with --data.")
+    _say(f"The predictions are in {tunery.predict(options.target, **own, **settings)}")
 
 
 def chat(options: argparse.Namespace) -> None:

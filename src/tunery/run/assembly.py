@@ -39,7 +39,7 @@ def assemble(job: Job, device: Device, checkpoint: Path | None = None) -> Learne
         )
     if job.balanced:
         _check_balancing(job, device)
-    sharded = team.size > 1 and _wants_sharding(job, device)
+    sharded = team.size > 1 and wants_sharding(job, device)
     seed_step(recipe.seed, 0)
     model = trainable_model(job, device, checkpoint, sharded)
     network = job.network(model, device).train()
@@ -116,7 +116,7 @@ def _layout(network: Network) -> str:
     return ", ".join([f"no padding, {backend.name} attention", *filter(used.get, used)])
 
 
-def _wants_sharding(job: Job, device: Device) -> bool:
+def wants_sharding(job: Job, device: Device) -> bool:
     recipe = job.recipe
     obstacles = {
         f"--method {recipe.method}": not job.method.shardable,
@@ -151,4 +151,5 @@ def assemble_for_scoring(job: Job, device: Device, checkpoint: Path | None) -> L
     stages.choose_backend(recipe.packing, recipe.dropout, recipe.max_length)
     stages.decoding(compiled=False, captured=recipe.compile is not False)
     plan = Plan(recipe.micro_batch_tokens or device.micro_batch_tokens)
-    return Learner(Executor(network, weights, plan), job.method.objective(job, network))
+    kind = ReplicatedExecutor if device.team.size > 1 else Executor
+    return Learner(kind(network, weights, plan), job.method.objective(job, network))

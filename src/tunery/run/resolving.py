@@ -64,12 +64,12 @@ def resolve(recipe: Recipe, evaluation: bool = False) -> Resolved:
         recipe = recipe.changed(model=base.name, revision=base.revision)
     elif not isinstance(getattr(recipe.model, "config", None), PreTrainedConfig):
         raise SettingError(f"model: {recipe.model!r:.60} is not a hub id, a folder or a transformers model.")
-    elif hasattr(recipe.model, "peft_config"):
+    elif hasattr(recipe.model, "peft_config") and not evaluation:
         raise SettingError(
             "model: this live model has an adapter. Give the model without it and the `lora` setting, "
             "or to go on from a trained adapter, its folder or model.merge_and_unload()."
         )
-    elif not (recipe.lora or any(parameter.requires_grad for parameter in recipe.model.parameters())):
+    elif not (evaluation or recipe.lora or any(p.requires_grad for p in recipe.model.parameters())):
         raise SettingError("model: all of this live model's weights are frozen. Call model.requires_grad_().")
     config = load_config(base) if base else copy.deepcopy(recipe.model.config)
     if recipe.method is None:
@@ -87,7 +87,7 @@ def resolve(recipe: Recipe, evaluation: bool = False) -> Resolved:
             tokenizer, base.file(TEMPLATE_FILE), [*rows, *eval_rows.values()]
         )
     tokenizer = prepare_tokenizer(tokenizer, recipe)
-    resolved = _completed(_anchored(recipe), base, config, tokenizer)
+    resolved = _completed(anchored(recipe), base, config, tokenizer)
     resolved = within_positions(resolved, bool(recipe.max_length))
     return with_adapter(replace(resolved, rows=rows, eval_rows=eval_rows, asked=asked, lineage=lineage))
 
@@ -157,17 +157,17 @@ def find_tokenizer(recipe: ModelSource, base: ModelRef | None) -> Tokenizer:
     return tokenizer
 
 
-def _anchored(value: Any, key: str = "") -> Any:
+def anchored(value: Any, key: str = "") -> Any:
     """Settings whose paths do not depend on the working directory."""
     if hasattr(value, "model_copy"):
         skipped = {"path"} if isinstance(value, Source) and not isinstance(value.path, str) else set()
         return value.model_copy(
-            update={name: _anchored(item, name) for name, item in value if name not in skipped}
+            update={name: anchored(item, name) for name, item in value if name not in skipped}
         )
     if isinstance(value, list):
-        return [_anchored(item, key) for item in value]
+        return [anchored(item, key) for item in value]
     if isinstance(value, dict) and key == "data":
-        return {name: _anchored(item) for name, item in value.items()}
+        return {name: anchored(item) for name, item in value.items()}
     if isinstance(value, str) and not value.startswith(LIVE):
         file, name = value.rsplit(":", 1) if is_reference(value) else (value, None)
         if (name or key in ("path", "template", "tokenizer")) and Path(file).expanduser().exists():
