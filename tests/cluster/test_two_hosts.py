@@ -6,7 +6,6 @@ import time
 from pathlib import Path
 
 import psutil
-import pytest
 from cases import CASES
 from harness import losses
 
@@ -24,33 +23,34 @@ def test_the_laws_hold(hosts, tiny, tmp_path):
     assert all(any((tmp_path / f"{host.name}-cache").rglob("*.arrow")) for host in hosts)
 
 
-@pytest.mark.parametrize("trouble", ["kill first", "kill second", "cut"])
-def test_a_lost_host_ends_the_other_and_the_same_command_goes_on(
-    hosts, words, unbroken, until, tmp_path, trouble
-):
-    def start(**environment):
-        return [host.join("tunery", "train", *words, "--resume", **environment) for host in hosts]
+def test_a_lost_host_ends_the_other_and_the_same_command_goes_on(hosts, words, unbroken, until, tmp_path):
+    def start():
+        (tmp_path / "paused").unlink(missing_ok=True)
+        processes = [host.join("tunery", "train", *words, "--resume", TUNERY_TIMEOUT="20") for host in hosts]
+        until((tmp_path / "paused").exists)
+        return processes
 
-    first, second = start(TUNERY_TIMEOUT="10")
-    until((tmp_path / "paused").exists)
-    if trouble == "cut":
-        time.sleep(15)  # a process that is only busy is not lost
-        assert (first.poll(), second.poll()) == (None, None)
-        hosts[1].link("down")
-        (tmp_path / "go-on").touch()
-        assert (first.wait(120), second.wait(120)) == (2, 2)
-        assert "nothing from process 0 (on first)" in hosts[1].said
-        hosts[1].link("up")
-    elif trouble == "kill first":
-        first.kill()
-        assert second.wait(120) == 2 and "Another process of this run has ended" in hosts[1].said
-    else:
-        second.kill()
-        assert first.wait(120) == 2  # although it is still in its callback
-    if trouble != "kill first":
-        assert "nothing from process 1 (on second)" in hosts[0].said
+    first, second = start()
+    first.kill()
+    assert second.wait(120) == 2 and "Another process of this run has ended" in hosts[1].said
+
+    first, second = start()
+    second.kill()
+    assert first.wait(120) == 2  # although it is still in its callback
+    assert hosts[0].said.count("nothing from process 1 (on second)") == 1
+
+    first, second = start()
+    time.sleep(25)  # a process that is only busy is not lost
+    assert (first.poll(), second.poll()) == (None, None)
+    hosts[1].link("down")
+    (tmp_path / "go-on").touch()
+    assert (first.wait(120), second.wait(120)) == (2, 2)
+    assert hosts[0].said.count("nothing from process 1 (on second)") == 2
+    assert "nothing from process 0 (on first)" in hosts[1].said
+
+    hosts[1].link("up")
     assert [process.wait(240) for process in start()] == [0, 0]
-    assert "checkpoints/step-2" in hosts[0].said
+    assert hosts[0].said.count("checkpoints/step-2") == 3
     assert losses(tunery.Run(tmp_path / "run")) == unbroken
 
 

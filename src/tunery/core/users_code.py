@@ -1,5 +1,7 @@
 """Where a signal may cut a run short: in users' functions, which may never return, and between passes."""
 
+import os
+import signal
 import threading
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
@@ -7,6 +9,15 @@ from contextlib import contextmanager
 
 class Interrupted(BaseException):
     """A signal ends the run. No `except Exception` in a user's function may swallow it."""
+
+
+def ending_signals() -> list[int]:
+    """Those, besides Ctrl-C, on which a run saves and ends.
+
+    nohup ignores SIGHUP, and a user's program may have its own use for that or SIGUSR1.
+    """
+    optional = [signal.SIGUSR1, signal.SIGHUP] if os.name == "posix" else []
+    return [signal.SIGTERM, *(number for number in optional if signal.getsignal(number) == signal.SIG_DFL)]
 
 
 class _Running(threading.local):

@@ -15,7 +15,7 @@ from typing import Any, Self
 import torch.distributed as dist
 
 from tunery.core.console import warn
-from tunery.core.users_code import Interrupted, running
+from tunery.core.users_code import Interrupted, ending_signals, running
 from tunery.devices.team import Team
 
 _PATIENCE = 2.0
@@ -46,7 +46,8 @@ class Signals:
 
     def __enter__(self) -> Self:
         if threading.current_thread() is threading.main_thread():
-            self._handlers = {number: signal.signal(number, self._note) for number in _stopping()}
+            numbers = [signal.SIGINT, *ending_signals()]
+            self._handlers = {number: signal.signal(number, self._note) for number in numbers}
             if self._team.size > 1:
                 self._stack.enter_context(self._relaying())
         return self
@@ -150,13 +151,6 @@ class Signals:
             self._last_words(Interrupted(self.received))
         finally:
             os._exit(128 + self.received)
-
-
-def _stopping() -> list[int]:
-    """nohup ignores SIGHUP, and a user's program may have its own use for either."""
-    optional = [signal.SIGUSR1, signal.SIGHUP] if os.name == "posix" else []
-    free = [number for number in optional if signal.getsignal(number) == signal.SIG_DFL]
-    return [signal.SIGINT, signal.SIGTERM, *free]
 
 
 def _drop_dead_output() -> None:

@@ -15,6 +15,7 @@ from queue import SimpleQueue
 import torch
 
 from tunery.core.console import notice
+from tunery.core.users_code import ending_signals
 from tunery.devices.distributed.launch import carried, own_environment
 from tunery.devices.team import Team
 
@@ -23,9 +24,9 @@ Work = Callable[[Team], object]
 
 
 def side_by_side(works: Mapping[str, Work], devices: int) -> dict[str, str]:
-    """Why each work that failed did so. Ctrl-C and SIGTERM are passed on, so that all can save."""
+    """Why each work that failed did so. A signal to stop is passed on, so that all can save."""
     pool = _Pool(min(devices, len(works)))
-    with _ending_on_sigterm(), ThreadPoolExecutor(pool.size or 1) as threads:
+    with _ending_on_signals(), ThreadPoolExecutor(pool.size or 1) as threads:
         try:
             futures = {name: threads.submit(pool.run, name, work) for name, work in works.items()}
             return {name: error for name, future in futures.items() if (error := future.result())}
@@ -93,12 +94,13 @@ class _Pool:
 
 
 @contextmanager
-def _ending_on_sigterm() -> Iterator[None]:
+def _ending_on_signals() -> Iterator[None]:
     if threading.current_thread() is not threading.main_thread():
         yield
         return
-    before = signal.signal(signal.SIGTERM, lambda number, _: sys.exit(128 + number))
+    before = {n: signal.signal(n, lambda number, _: sys.exit(128 + number)) for n in ending_signals()}
     try:
         yield
     finally:
-        signal.signal(signal.SIGTERM, before)
+        for number, handler in before.items():
+            signal.signal(number, handler)
