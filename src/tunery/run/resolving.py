@@ -73,7 +73,7 @@ def resolve(recipe: Recipe, evaluation: bool = False) -> Resolved:
         raise SettingError("model: all of this live model's weights are frozen. Call model.requires_grad_().")
     config = load_config(base) if base else copy.deepcopy(recipe.model.config)
     if recipe.method is None:
-        chosen, reason = choose_method(rows, config, bool(recipe.rewards), evaluation)
+        chosen, reason = choose_method(rows, config, bool(recipe.rewards), evaluation, bool(recipe.teacher))
         notice(f"Method: {chosen}, as {reason}. For another, give --method.")
         recipe = recipe.changed(method=chosen)
     lineage = trace(recipe.model)
@@ -170,6 +170,6 @@ def anchored(value: Any, key: str = "") -> Any:
         return {name: anchored(item) for name, item in value.items()}
     if isinstance(value, str) and not value.startswith(LIVE):
         file, name = value.rsplit(":", 1) if is_reference(value) else (value, None)
-        if (name or key in ("path", "template", "tokenizer")) and Path(file).expanduser().exists():
+        if (name or key in ("path", "template", "tokenizer", "teacher")) and Path(file).expanduser().exists():
             return str(Path(file).expanduser().absolute()) + (f":{name}" if name else "")
     return value

@@ -22,7 +22,7 @@ def some_steps(job: Job, examples: int, answers: float = 1.0) -> list[list[Examp
     """
     count = min(job.steps, max(2, examples // job.recipe.batch_size))
     numbers = [1 + number * job.steps // count for number in range(count)]
-    if not writes_its_examples(job):
+    if not job.feed.generates:
         return [list(job.data.examples(number)) for number in numbers]
     group, size = job.recipe.rollout.group or 1, job.recipe.batch_size
     prompts = (job.data.examples(number) for number in numbers)
@@ -34,12 +34,8 @@ def some_steps(job: Job, examples: int, answers: float = 1.0) -> list[list[Examp
 def run_scale(job: Job, steps: Sequence[Sequence[Example]]) -> float:
     """How many times the examples of these steps the whole run has. An epoch's last step may be short."""
     size, per_epoch = job.recipe.batch_size, job.data.steps_per_epoch
-    short = 0 if writes_its_examples(job) else size - len(job.data.examples(per_epoch))
+    short = 0 if job.feed.generates else size - len(job.data.examples(per_epoch))
     return (job.steps * size - job.steps // per_epoch * short) / sum(map(len, steps))
-
-
-def writes_its_examples(job: Job) -> bool:
-    return job.feed.largest(longest := job.longest) is not longest
 
 
 def _answered(job: Job, example: Example, number: int, share: float) -> Example:
