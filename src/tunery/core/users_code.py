@@ -1,7 +1,9 @@
-"""Calls to users' functions, which may exit or never return."""
+"""Where a signal may cut a run short: in users' functions, which may never return, and between passes."""
 
+import os
+import signal
 import threading
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 
 
@@ -9,11 +11,22 @@ class Interrupted(BaseException):
     """A signal ends the run. No `except Exception` in a user's function may swallow it."""
 
 
+def ending_signals() -> list[int]:
+    """Those, besides Ctrl-C, on which a run saves and ends.
+
+    nohup ignores SIGHUP, and a user's program may have its own use for that or SIGUSR1.
+    """
+    optional = [signal.SIGUSR1, signal.SIGHUP] if os.name == "posix" else []
+    return [signal.SIGTERM, *(number for number in optional if signal.getsignal(number) == signal.SIG_DFL)]
+
+
 class _Running(threading.local):
     name: str | None = None
     patient = False
     signal = 0
     """The signal that has told the run to stop."""
+    overdue: Callable[[], int] | None = None
+    """While steps are taken: gives that signal once it is too old to wait for the step, and else 0."""
 
 
 running = _Running()
@@ -30,3 +43,9 @@ def calling(name: str, patient: bool = False) -> Iterator[None]:
         yield
     finally:
         running.name = before
+
+
+def give_way() -> None:
+    """Call it often in long work that can be dropped without changing what a checkpoint would hold."""
+    if running.overdue and (number := running.overdue()):
+        raise Interrupted(number)
