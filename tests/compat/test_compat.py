@@ -360,6 +360,8 @@ def test_trls_preference_commands_get_their_own_defaults(tiny, tmp_path):
     assert picked(translated(f"{line} --desirable_weight 2"), keys) == ["kto", 1e-6, 0.1, False]
     assert picked(translated(f"{line} --method orpo --beta 0.2"), keys) == ["orpo", 1e-6, 0.2, True]
     assert picked(translated(f"{line} --loss_type simpo --cpo_alpha 0"), keys) == ["simpo", 1e-6, 0.1, True]
+    assert translated(f"{line} --loss_type simpo --cpo_alpha 0")["simpo_gamma"] == 0.5
+    assert translated(f"{line} --loss_type simpo --cpo_alpha 0 --simpo_gamma 0.7")["simpo_gamma"] == 0.7
     for flags in ("--loss_type simpo", "--loss_type sigmoid", "--method dpo --loss_type ipo"):
         assert main(f"train {line} {flags}".split()) == 2
 

@@ -65,7 +65,7 @@ def as_simpo(command: Given) -> Keys:
     if command["cpo_alpha"] is None:
         what = f"{command.said('cpo_alpha')}, which is 1 if unsaid,"
         raise SettingError(refusal(what, "For SimPO without a supervised term, set it to 0."))
-    return {"beta": 0.1}
+    return {"beta": 0.1, "simpo_gamma": 0.5}
 
 
 def _data(command: Command) -> Keys:

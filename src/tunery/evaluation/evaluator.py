@@ -36,7 +36,7 @@ _SAMPLES = 4
 _GLIMPSE = 64
 """The tokens of a sample answer that neither a metric nor the user asked for."""
 _INTERNAL = ("references", "repeat", "prompt_length", "source", "given", "continued", "correct", "chat")
-_FOR_REWARDS = ("opening", "completion_ids", "get_reward")
+_FOR_REWARDS = ("opening", "completion_ids", "get_reward", "rewarded")
 _OF_CALLS = "tool_call_match"
 """The metric that judges every call of a chat, and not only its last answer."""
 

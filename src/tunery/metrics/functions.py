@@ -5,7 +5,7 @@ import copy
 import inspect
 import math
 import re
-from collections.abc import Callable, Iterable, Mapping, Sequence, Set
+from collections.abc import Callable, Collection, Iterable, Mapping, Sequence, Set
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -37,6 +37,8 @@ class Role:
     always: Mapping[str, str]
     if_named: Mapping[str, str]
     """Those that `**columns` does not collect."""
+    live: Collection[str] = ()
+    """Those that are passed as they are, and not as copies."""
 
     @property
     def arguments(self) -> dict[str, str]:
@@ -92,10 +94,14 @@ class RowFunction:
         ]
         rows = [{**record.get("columns", {}), **own} for record, own in zip(records, given, strict=True)]
         offered = {*self._given, *self.columns, *(name for row in rows for name in row)}
-        # Copies, as a group shares its row, and a function may well append the answer to the messages.
         names = sorted(offered if self._takes_all else offered & self._named)
+        # Copies, as a group shares its row, and a function may well append the answer to the messages.
+        lists = {
+            name: [row.get(name) if name in self.role.live else copy.deepcopy(row.get(name)) for row in rows]
+            for name in names
+        }
         with calling(f"the {self.role.noun} {self.name}"):
-            found = self.call(**{name: [copy.deepcopy(row.get(name)) for row in rows] for name in names})
+            found = self.call(**lists)
             if inspect.isawaitable(found):
                 found = started(found).result()
             if hasattr(found, "tolist"):

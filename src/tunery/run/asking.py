@@ -17,7 +17,7 @@ from tunery.data.schema.messages import fold
 from tunery.data.store.fates import Distinct
 from tunery.data.store.prepare import Encoder
 from tunery.methods.classify.classify import expected
-from tunery.methods.episodes.rollouts import episode_encoder
+from tunery.methods.episodes.rollouts import episode_encoder, refuse_unless_playable
 from tunery.methods.supervised import sft
 from tunery.models.networks.classifier import ClassifierNetwork
 from tunery.run.job import Job, prepare_eval
@@ -42,6 +42,7 @@ def holds_answers(opened: Opened) -> bool:
 
 def with_rows(job: Job, rows: Distinct, own_columns: bool) -> Job:
     """`job` with these rows as its only set to evaluate on. Without `own_columns`, `columns` is the run's."""
+    refuse_unless_playable(job)
     # One row must not cost the others their predictions.
     long_rows = job.recipe.long_rows.replace("fail", "drop")
     job = job.with_settings(bad_rows="skip", long_rows=long_rows)

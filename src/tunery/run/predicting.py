@@ -30,9 +30,10 @@ from tunery.run.targets import (
 from tunery.run.unused import warn_of_unused
 from tunery.settings.data import Source
 from tunery.settings.hardware import Hardware
-from tunery.settings.loading import as_plain
+from tunery.settings.loading import as_plain, make_settings
 from tunery.settings.methods import MethodName
 from tunery.settings.recipe import Recipe
+from tunery.settings.rl import EpisodeSettings
 from tunery.settings.scopes import Needs, keys
 from tunery.storage.folder import Run
 
@@ -90,8 +91,14 @@ def find(run_or_model: object, checkpoint: str | int, settings: dict[str, Any]) 
     if checkpoint == "all":
         raise SettingError("--checkpoint: one file holds one model's predictions. Give best, last or a step.")
     if isinstance(run := run_or_model, Run):
+        # Any run may play episodes here, whether or not its method can train on them.
+        given = {key: settings.pop(key) for key in EpisodeSettings.model_fields if key in settings}
+        playing = {key: value for key, value in make_settings(EpisodeSettings, given) if key in given}
         # Its metrics, rewards and teacher may need packages or files that are gone.
-        job, before, recipe = reopen_run(run, settings | {"eval.metrics": []}, rewards=[], teacher=None)
+        job, before, recipe = reopen_run(
+            run, settings | {"eval.metrics": []}, rewards=[], teacher=None, **playing
+        )
+        recipe = recipe.changed(**playing)
         job = for_new_rows(job, recipe, settings).with_settings(seed=recipe.seed)
         target, opened = targets_of(run, job, checkpoint)[0], _opened(new_sources(data, recipe))
         if is_encoder(job.config) and not issubclass(job.network, ClassifierNetwork):

@@ -120,7 +120,8 @@ def _completed(
     if not job.recipe.rewards:
         return job
     models = partial(ModelReward, trust_remote_code=recipe.trust_remote_code, settings=job.recipe)
-    return replace(job, rewards=Rewards(job.recipe.rewards, recipe.eval.answer_pattern, models))
+    rewards = Rewards(job.recipe.rewards, recipe.eval.answer_pattern, models, bool(recipe.environment))
+    return replace(job, rewards=rewards)
 
 
 def today() -> str:

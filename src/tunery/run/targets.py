@@ -126,7 +126,8 @@ def _as_student(settings: Mapping[str, Any]) -> dict[str, object]:
     if not settings.get("teacher"):
         return {}
     pin = settings.get("teacher_revision")
-    return {"method": "distill", "teacher_revision": pin, "rewards": [], "rollout": Rollout()}
+    others = {"rewards": [], "rollout": Rollout(), "loss": None}
+    return {"method": "distill", "teacher_revision": pin, **others}
 
 
 def targets_of(run: Run, job: Job, checkpoint: str | int) -> list[Target]:

@@ -2,6 +2,7 @@
 
 import inspect
 import re
+import sys
 import typing
 from collections.abc import Mapping
 from pathlib import Path
@@ -156,7 +157,7 @@ def _suggest(key: str) -> str:
 
 
 def as_plain(value: Any) -> Any:
-    """Settings as YAML holds them. A function in a file is named; another live object is only described."""
+    """Settings as YAML holds them. A function or class in a file is named; other objects are described."""
     if isinstance(value, Source):
         plain = {key: as_plain(item) for key, item in value if item is not None and key != "path"}
         path = value.path if isinstance(value.path, str) else f"{LIVE}{type(value.path).__name__}>"
@@ -170,9 +171,11 @@ def as_plain(value: Any) -> Any:
             return kind(value)
     if value is None:
         return None
-    if inspect.isfunction(value) and value.__module__ != "__main__" and value.__qualname__.isidentifier():
-        name = value.__name__
-        file = Path(value.__code__.co_filename)  # a script is left out, as loading it would run it
-        if file.is_file() and file.suffix == ".py" and value.__globals__.get(name) is value:
-            return f"{file.resolve()}:{name}"
+    # A script is left out, as loading it would run it.
+    if (inspect.isfunction(value) or inspect.isclass(value)) and value.__module__ != "__main__":
+        module = sys.modules.get(value.__module__)
+        names = value.__globals__ if inspect.isfunction(value) else vars(module) if module else {}
+        file = Path(value.__code__.co_filename if inspect.isfunction(value) else names.get("__file__") or "")
+        if file.is_file() and file.suffix == ".py" and names.get(value.__qualname__) is value:
+            return f"{file.resolve()}:{value.__qualname__}"
     return f"{LIVE}{getattr(value, '__name__', type(value).__name__)}>"

@@ -93,6 +93,11 @@ class Recipe(
             raise ValueError("quantize freezes the weights, so it needs LoRA: add --lora.rank 16")
         if self.from_scratch and self.lora:
             raise ValueError("LoRA would freeze random weights: give from_scratch or lora, not both")
+        if self.teacher and not self.method and (self.has_episodes or self.rewards):
+            raise ValueError(
+                "a teacher means distill, which takes no tools, environment or rewards: leave out one side, "
+                "or distill first and train that run with them"
+            )
         if self.unfreeze and not self.freeze:
             raise ValueError("unfreeze needs freeze, the weights that start frozen")
         if self.eval.patience and not self.eval.best:

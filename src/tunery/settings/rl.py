@@ -101,12 +101,12 @@ class EpisodeSettings(Section):
 
 class RewardSettings(EpisodeSettings):
     beta: ByMethod[OfLearning[PositiveFloat]] = 0.1
-    """How closely dpo and kto hold the model to its start; orpo's weight of the odds; simpo's scale."""
+    """How closely dpo and kto hold the model to its start; orpo's weight of the odds; simpo's scale, 2."""
     desirable_weight: ByMethod[OfLearning[PositiveFloat]] = 1.0
     """What kto multiplies a desirable answer's loss by."""
     undesirable_weight: ByMethod[OfLearning[PositiveFloat]] = 1.0
     """What kto multiplies an undesirable answer's loss by."""
-    simpo_gamma: ByMethod[OfLearning[NonNegativeFloat]] = 0.5
+    simpo_gamma: ByMethod[OfLearning[NonNegativeFloat]] = 1.0
     """The margin by which simpo wants the chosen answer to outscore the rejected one."""
     rewards: Always[Adjustable[Many[Annotated[Reward, BeforeValidator(_as_reward)]]]] = []
     """What scores completions: functions, metrics or models, each alone or as {path, label, weight, name}."""
@@ -119,6 +119,13 @@ class RewardSettings(EpisodeSettings):
     critic: ByMethod[OfLearning[Critic]] = Critic()
     nlpo: ByMethod[OfLearning[Nlpo]] = Nlpo()
     trpo: ByMethod[OfLearning[Trpo]] = Trpo()
+
+    @model_validator(mode="before")
+    @classmethod
+    def _simpos_beta(cls, values: object) -> Any:
+        """It scales a mean over tokens, where DPO's scales a sum. At 0.1, the loss could hardly fall."""
+        is_simpo = isinstance(values, dict) and values.get("method") == "simpo"
+        return {"beta": 2.0, **values} if isinstance(values, dict) and is_simpo else values
 
     @field_validator("kl", mode="before")
     @classmethod

@@ -143,7 +143,8 @@ def test_a_student_comes_closer_to_a_run_that_teaches_it(name, tiny, tmp_path):
 def test_any_run_or_model_can_be_compared_with_a_teacher(settings, tmp_path):
     teacher, model = settings.pop("teacher"), settings["model"]
     prompts = write_jsonl(tmp_path / "new.jsonl", [{"prompt": f"Say {n}"} for n in range(4)])
-    run = tunery.train(**settings, lora={"rank": 2}, eval={"holdout": 0.3}, steps=1, out=tmp_path / "sft")
+    own = {"lora": {"rank": 2}, "loss": lambda logprobs: -logprobs, "eval": {"holdout": 0.3}}
+    run = tunery.train(**settings, **own, steps=1, out=tmp_path / "sft")
     assert tunery.evaluate(run.path, teacher=teacher)[0]["metrics"]["holdout/forward_kl"] > 0.01
     untrained, _ = tunery.evaluate(run.path, data=prompts, teacher=teacher, untrained=True)
     same = {key: settings[key] for key in ("system", "max_new_tokens", *EXACT)} | {"to": tmp_path / "to"}

@@ -135,6 +135,39 @@ def test_an_environment_rewards_its_own_rows_and_resumes(job, tmp_path):
     assert losses(tunery.resume(stopped.path)) == losses(unbroken)
 
 
+def test_a_reward_for_trl_reads_the_environments(job, tmp_path):
+    def found(environments, secret, **kwargs):
+        assert [environment.secret for environment in environments] == secret
+        return [float(environment.looked) for environment in environments]
+
+    job |= {"rollout": {"group": 2, "temperature": 0.2}, "steps": 1, "eval": {"data": ROWS[:1]}}
+    run = tunery.train(**job, environment=Vault, rewards=[found], out=tmp_path / "run")
+    assert trained(run)[0]["reward/found"] == 1
+    assert run.recipe["environment"] == f"{__file__}:Vault"  # so that other commands can load it
+    assert next(e for e in run.metrics if e["event"] == "eval")["metrics"]["eval/reward/found"] == 1
+
+
+def test_a_result_that_does_not_fit_is_told_of(job, capsys):
+    def look(n: int) -> str:
+        """Look something up."""
+        return "dog " * 100_000
+
+    rig = Rig(**job | {"rollout": {"group": 2, "temperature": 0.2}}, tools=[look], rewards=[used])
+    assert (rig.feed.metrics["turns"], rig.feed.metrics["unfinished"]) == (1, 1)
+    assert "400,000" in capsys.readouterr().err
+
+
+def test_a_supervised_run_predicts_with_tools(caller, tiny, tmp_path):
+    to = tunery.predict(caller, ROWS[:1], tmp_path / "a.jsonl", tools=[look], **EXACT)
+    assert [message["content"] for message in json.loads(to.read_text("utf-8"))["episode"]] == [
+        "",
+        "dog",
+        "cat",
+    ]
+    with pytest.raises(SettingError, match="need a causal model"):
+        tunery.predict(tiny("t5"), ROWS[:1], tmp_path / "b.jsonl", tools=[look], **EXACT)
+
+
 def test_a_slow_tool_holds_up_no_other_episode(job):
     others_done = threading.Semaphore(0)
 
@@ -180,7 +213,9 @@ def test_failures_become_results():
         return tuple(toolbox.call(ToolCall(name, arguments), toolkit.functions).result())
 
     assert call("hang", 0.01) == ("Error: hang timed out after 0.01 seconds.", "timeout")
+    worker = toolbox._worker
     assert call("doze", 0.01)[1] == "timeout"
+    assert toolbox._worker is worker  # what `reset` opened on its thread stays usable
     assert call("leave") == ("Error: SystemExit: 3", "exception")
     assert call("divide", n=0)[0].startswith("Error: ZeroDivisionError")
     assert call("divide", n=2) == ('{"é": 3}', "")
@@ -238,6 +273,7 @@ def untyped(n):
         ({"tools": [look], "environment": Vault}, SettingError, "two are called 'look'"),
         ({"tools": [look], "method": "sft", "rewards": []}, SettingError, "sft runs no tools"),
         ({"tools": [look], "method": None, "rewards": []}, SettingError, "--rewards"),
+        ({"tools": [look], "method": None, "teacher": "any"}, SettingError, "a teacher means distill"),
         ({"environment": object, "rewards": []}, SettingError, "Nothing scores"),
         ({"environment": look}, SettingError, "must work without arguments"),
         (
@@ -246,7 +282,7 @@ def untyped(n):
             "'x'",
         ),
     ],
-    ids=range(7),
+    ids=range(8),
 )
 def test_what_cannot_work_is_refused_before_weights_load(job, tmp_path, no_weights, settings, error, message):
     with pytest.raises(error, match=message):

@@ -11,6 +11,7 @@ from harness import Rig, assert_agree, flat
 from transformers import AutoModelForCausalLM
 
 from tunery.methods.preference import orpo
+from tunery.settings.loading import make_recipe
 
 
 def mean_logprobs(model, examples):
@@ -57,6 +58,11 @@ def test_orpo_stays_finite_on_answers_that_are_certain():
     both = torch.tensor([[0.0, -1.0, 0.0], [-1.0, 0.0, 0.0]], requires_grad=True)
     found = orpo.loss(0.1, *both)
     assert found.isfinite().all() and torch.autograd.grad(found.sum(), both)[0].isfinite().all()
+
+
+def test_simpos_defaults_are_its_papers():
+    recipe = make_recipe({"method": "simpo", "model": "any", "data": "any"})
+    assert (recipe.beta, recipe.simpo_gamma) == (2, 1)
 
 
 def test_simpos_worked_value(tiny):

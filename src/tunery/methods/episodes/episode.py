@@ -32,7 +32,7 @@ class Episode:
         limit: int,
     ) -> None:
         """`opening` is as in `Prompted`, and `limit` the most tokens in a prompt and its answer."""
-        self._chat, self._replies, self._toolbox, self._args = chat, replies, toolbox, opening.get("args")
+        self._chat, self._replies, self.toolbox, self._args = chat, replies, toolbox, opening.get("args")
         self._tools = opening.get("tools") or toolbox.toolkit.schemas
         self.seed, self._max_turns, self._limit = seed, max_turns, limit
         self.messages: list[Message] = list(opening["messages"])
@@ -52,9 +52,9 @@ class Episode:
 
     def play(self, row: Mapping[str, Any]) -> Script:
         yield from self._reset(row)
-        yield from self._turns(responds=self._toolbox.toolkit.has("respond"))
-        if self._toolbox.toolkit.has("get_reward"):
-            reward = yield self._toolbox.ask("get_reward")
+        yield from self._turns(responds=self.toolbox.toolkit.has("respond"))
+        if self.toolbox.toolkit.has("get_reward"):
+            reward = yield self.toolbox.ask("get_reward")
             if reward is not None and (not hasattr(reward, "__float__") or math.isinf(reward)):
                 raise self._wrong("get_reward", reward, "a finite number")
             self.reward = None if reward is None else float(reward)
@@ -66,7 +66,7 @@ class Episode:
         yield from self._turns(responds=False)
 
     def _reset(self, row: Mapping[str, Any]) -> Script:
-        more = (yield self._toolbox.reset(copy.deepcopy(row))) if self._toolbox.toolkit.make else None
+        more = (yield self.toolbox.reset(copy.deepcopy(row))) if self.toolbox.toolkit.make else None
         if more := self._text("reset", more):
             self.messages[-1] = self.messages[-1] | {"content": self.messages[-1]["content"] + more}
 
@@ -79,7 +79,7 @@ class Episode:
             news: list[Message] = []
             yield from self._results(reply, news)
             if not news and responds:
-                response = self._text("respond", (yield self._toolbox.ask("respond", reply.said)))
+                response = self._text("respond", (yield self.toolbox.ask("respond", reply.said)))
                 news += [] if response is None else [{"role": "user", "content": response}]
             if not news:
                 self.counts["unfinished"] = int(not found.stopped)
@@ -97,10 +97,10 @@ class Episode:
             self.prompt = self._render(self.messages)
             prompt = self.context.prompt(self.prompt)
         except RowError as error:
-            raise DataError(f"Cannot ask {self._toolbox.where}: {error}") from error
+            raise DataError(f"Cannot ask {self.toolbox.where}: {error}") from error
         if len(prompt) >= self._limit:
             raise DataError(
-                f"With its tools and what reset adds, the prompt of {self._toolbox.where} fills max_length "
+                f"With its tools and what reset adds, the prompt of {self.toolbox.where} fills max_length "
                 f"({self._limit}), so no answer fits. Shorten it, or raise max_length."
             )
         return prompt
@@ -109,9 +109,16 @@ class Episode:
         try:
             prompt = self.context.prompt(self._render(self.messages + news))
         except RowError as error:  # the model can write anything, and that must not stop a run
-            self.troubles["template"] = f"An episode ended early, on {self._toolbox.where}: {error}"
+            self.troubles["template"] = f"An episode ended early, on {self.toolbox.where}: {error}"
             return None
-        return prompt if len(prompt) < self._limit else None
+        if len(prompt) < self._limit:
+            return prompt
+        self.troubles["length"] = (
+            f"An episode ended early, on {self.toolbox.where}: with {sum(len(m['content']) for m in news):,} "
+            f"characters of results, its chat passes {self._limit:,} tokens, so the model never read them. "
+            "Return less, or raise max_length. Such episodes are counted in unfinished."
+        )
+        return None
 
     def _take(self, prompt: Ids, found: Sample) -> Reply:
         self.samples.append(found)
@@ -140,10 +147,10 @@ class Episode:
             )
             news.append({"role": self._replies.error_role, "content": text, **of_tool})
         for call in reply.calls:
-            result = yield self._toolbox.call(call, [tool["function"]["name"] for tool in self._tools])
+            result = yield self.toolbox.call(call, [tool["function"]["name"] for tool in self._tools])
             if result.error in ("exception", "timeout"):
                 self.troubles[f"{call.name} {result.error}"] = (
-                    f"The tool {call.name} failed on {self._toolbox.where}, and the model was told: "
+                    f"The tool {call.name} failed on {self.toolbox.where}, and the model was told: "
                     f"{result.text!r:.200}. Such calls are counted in tool_errors."
                 )
             news.append(
@@ -162,7 +169,7 @@ class Episode:
         return value and _encodable(value)
 
     def _wrong(self, method: str, value: object, wanted: str) -> TrainingError:
-        where = self._toolbox.where
+        where = self.toolbox.where
         return TrainingError(
             f"The environment's {method} returned {value!r:.60}, on {where}. Return {wanted}, or None."
         )

@@ -18,6 +18,7 @@ from tunery.methods.episodes.toolkit import Toolkit
 from tunery.methods.method import Resolved
 from tunery.methods.rewards.rewards import OWN_REWARD
 from tunery.metrics.answers import share
+from tunery.models.networks.classifier import ClassifierNetwork
 from tunery.models.networks.network import Network
 from tunery.sampling.generator import Guide, Rules
 from tunery.sampling.sampler import stop_tokens
@@ -27,12 +28,21 @@ from tunery.settings.rl import Reward
 _KINDS = ("malformed", "unknown", "exception", "timeout")
 
 
+def refuse_unless_playable(job: Resolved) -> None:
+    if job.recipe.has_episodes and (
+        job.config.is_encoder_decoder or issubclass(job.network, ClassifierNetwork)
+    ):
+        raise SettingError(
+            "tools and environment need a causal model, and not an encoder-decoder or a classifier. "
+            "Leave them out, or choose another model."
+        )
+
+
 def with_episodes(job: Resolved) -> Resolved:
     """The environment's own reward joins the others, and what cannot work is refused."""
     recipe = job.recipe
     toolkit, listed = Toolkit(recipe), any(reward.path == OWN_REWARD for reward in recipe.rewards)
-    if recipe.has_episodes and job.config.is_encoder_decoder:
-        raise SettingError("tools and environment need a causal model, and this is an encoder-decoder.")
+    refuse_unless_playable(job)
     if toolkit.kind and toolkit.has(OWN_REWARD):
         own = [] if listed else [Reward(path=OWN_REWARD, name=toolkit.kind.__name__)]
         return job.with_settings(rewards=[*recipe.rewards, *own])
@@ -63,7 +73,14 @@ class Episodes:
             self._player.run(network, Rules(stop_ids, self._job.recipe.rollout.temperature, guide), scripts)
         except DataError as error:  # the run is saved on this kind
             raise TrainingError(str(error)) from error
-        return [(_example(episode), _record(episode)) for episode in episodes]
+        records = list(map(_record, episodes))
+        if rewards := self._job.rewards:
+            seen = [
+                p.info.as_json() | {"source": p.source} | r for p, r in zip(prompts, records, strict=True)
+            ]
+            gains = rewards.read_environments(seen, [episode.toolbox.environment for episode in episodes])
+            records = [{**record, **gain} for record, gain in zip(records, gains, strict=True)]
+        return list(zip(map(_example, episodes), records, strict=True))
 
     def records(
         self, executor: Executor, prompts: Sequence[Example], seeds: Sequence[int]

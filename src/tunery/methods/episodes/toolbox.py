@@ -57,14 +57,14 @@ class Toolbox:
     def __init__(self, toolkit: Toolkit, where: str) -> None:
         """`where` names the row, for messages."""
         self.toolkit, self.where = toolkit, where
-        self._worker, self._environment = _Worker(), None
+        self._worker, self.environment = _Worker(), None
 
     def reset(self, row: Mapping[str, Any]) -> Future[Any]:
         """Make the environment. Its `reset` gets the columns that it takes."""
 
         def begin() -> Any:
             assert self.toolkit.make
-            self._environment = environment = self.toolkit.make()
+            self.environment = environment = self.toolkit.make()
             if not self.toolkit.has("reset"):
                 return None
             parameters = inspect.signature(environment.reset).parameters
@@ -75,7 +75,7 @@ class Toolbox:
 
     def ask(self, method: str, *arguments: object) -> Future[Any]:
         """`respond` or `get_reward`."""
-        return started(self._must(method, partial(getattr(self._environment, method), *arguments)))
+        return started(self._must(method, partial(getattr(self.environment, method), *arguments)))
 
     def call(self, call: ToolCall, offered: Collection[str]) -> Future[Result]:
         return started(self._call(call, offered))
@@ -83,7 +83,7 @@ class Toolbox:
     async def _call(self, call: ToolCall, offered: Collection[str]) -> Result:
         if call.name not in offered:
             return Result(f"Error: there is no tool {call.name!r:.60}. Use {', '.join(offered)}.", "unknown")
-        function = self.toolkit.functions.get(call.name) or getattr(self._environment, call.name)
+        function = self.toolkit.functions.get(call.name) or getattr(self.environment, call.name)
         try:
             inspect.signature(function).bind(**call.arguments)
         except TypeError as error:
@@ -92,7 +92,8 @@ class Toolbox:
         await asyncio.wait([task], timeout=self.toolkit.timeout)
         if not task.done():
             task.cancel()
-            self._worker = _Worker()  # a thread cannot be stopped, so it is left behind
+            if not inspect.iscoroutinefunction(function):
+                self._worker = _Worker()  # a thread cannot be stopped, so it is left behind
             return Result(f"Error: {call.name} timed out after {self.toolkit.timeout:g} seconds.", "timeout")
         text, failure = task.result()
         return Result(f"Error: {_described(failure)}", "exception") if failure else Result(text)

@@ -3,7 +3,7 @@
 An answer's score is beta times the mean log-probability of its tokens, and the chosen one should outscore the
 rejected one by gamma. No departures from the paper.
 
-Try: tunery train --method simpo --beta 2 --model HuggingFaceTB/SmolLM2-135M-Instruct --data pairs.jsonl
+Try: tunery train --method simpo --model HuggingFaceTB/SmolLM2-135M-Instruct --data pairs.jsonl
 """
 
 from dataclasses import replace

@@ -36,6 +36,8 @@ _REWARD = Role(
 OWN_REWARD = "get_reward"
 """In `rewards`, the environment's own. An episode's record holds its value under the same name."""
 _OF_ENVIRONMENT = replace(_REWARD, if_named={"values": OWN_REWARD})
+_LIVE = "environments"
+_WITH_ENVIRONMENTS = replace(_REWARD, if_named={**_REWARD.if_named, _LIVE: _LIVE}, live=[_LIVE])
 
 
 def of_one_answer(example: Example, answer: str, ids: Sequence[int]) -> dict[str, Any]:
@@ -47,13 +49,21 @@ def of_one_answer(example: Example, answer: str, ids: Sequence[int]) -> dict[str
 class Rewards:
     """A record is a prompt's `info` with an "answer". It is made before weights load, to fail early."""
 
-    def __init__(self, rewards: Sequence[Reward], answer_pattern: str | None, find_model: FindModel) -> None:
+    def __init__(
+        self,
+        rewards: Sequence[Reward],
+        answer_pattern: str | None,
+        find_model: FindModel,
+        has_environment: bool = False,
+    ) -> None:
+        role = _WITH_ENVIRONMENTS if has_environment else _REWARD
         self._functions = [
             RowFunction(_OF_ENVIRONMENT, reward.name or OWN_REWARD, lambda values: values)
             if reward.path == OWN_REWARD
-            else RowFunction(_REWARD, *_resolve(reward, answer_pattern, find_model))
+            else RowFunction(role, *_resolve(reward, answer_pattern, find_model))
             for reward in rewards
         ]
+        self._of_environments = [f for f in self._functions if has_environment and f.names(_LIVE)]
         self.names = [function.name for function in self._functions]
         if twice := next((name for name in self.names if self.names.count(name) > 1), None):
             raise SettingError(f"rewards: two are called '{twice}'. Give one as {{path: …, name: other}}.")
@@ -98,12 +108,21 @@ class Rewards:
                 function.call.load(device)
 
     @torch.no_grad()
+    def read_environments(self, records: Sequence[Record], environments: Sequence[object]) -> list[Record]:
+        """What each record gains from the functions of `environments`, which cannot leave a process."""
+        whole = [{**record, _LIVE: one} for record, one in zip(records, environments, strict=True)]
+        values = {function.name: function(whole) for function in self._of_environments}
+        return [{"rewarded": {name: each[n] for name, each in values.items()}} for n in range(len(whole))]
+
+    @torch.no_grad()
     def __call__(self, records: Sequence[Record], executor: Executor | None = None) -> Numbers:
         """[records, 1 + rewards]: the total, then each. A missing one is NaN, and not in the total."""
         if self._album and any(function.names("images") for function in self._functions):
             records = with_pictures(records, self._album)
 
         def score(function: RowFunction) -> list[float]:
+            if function in self._of_environments:
+                return [record["rewarded"][function.name] for record in records]
             if executor is None:
                 return function(records)
             if isinstance(function.call, ModelReward):
