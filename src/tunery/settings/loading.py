@@ -173,9 +173,9 @@ def as_plain(value: Any) -> Any:
         return None
     # A script is left out, as loading it would run it.
     if (inspect.isfunction(value) or inspect.isclass(value)) and value.__module__ != "__main__":
-        module = sys.modules.get(value.__module__)
+        name, module = value.__qualname__, sys.modules.get(value.__module__)
         names = value.__globals__ if inspect.isfunction(value) else vars(module) if module else {}
         file = Path(value.__code__.co_filename if inspect.isfunction(value) else names.get("__file__") or "")
-        if file.is_file() and file.suffix == ".py" and names.get(value.__qualname__) is value:
-            return f"{file.resolve()}:{value.__qualname__}"
+        if file.is_file() and file.suffix == ".py" and names.get(name) is value:
+            return f"{file.resolve()}:{name}"
     return f"{LIVE}{getattr(value, '__name__', type(value).__name__)}>"
