@@ -21,7 +21,9 @@ from tunery.run.job import Job, reopen_job
 from tunery.run.publishing import asks_bare, probe_of
 from tunery.settings.base import Section
 from tunery.settings.loading import as_plain, make_recipe
+from tunery.storage.damage import in_parts
 from tunery.storage.folder import Run, holding_checkpoints, is_run
+from tunery.storage.weights import has_parts
 
 _RUN_FOLDERS = ("checkpoints", "model", "base", "tokenizer", "examples")
 
@@ -102,7 +104,7 @@ def _export(
     notice(f"Exporting step {step} as {format} in {dtype}.")
     if recipe.quantize and not is_stored_in_4_bits(source.ref):
         warn("The adapter was trained on a 4-bit base, and is exported and checked on the unquantized one.")
-    with destination.staging(writer.targets, kind.folder) as stages:
+    with destination.staging(writer.targets, kind.folder) as stages, source.memory(target):
         expected = source.behaviour()
         writer.write(stages, expected)
         verified = writer.verify(stages[0], expected)
@@ -135,10 +137,11 @@ def _refuse_if_a_runs(target: Path) -> None:
 def _open(job: Job, folder: Path, exact: bool) -> Checkpoint:
     trust, empty = job.recipe.trust_remote_code, job.outline
     precision = "fp32"
-    if not exact and 7 * empty.num_parameters() > host.free_memory():  # the model, and a 16-bit copy of it
+    if not (exact or has_parts(folder)) and 7 * empty.num_parameters() > host.free_memory():  # the model, and a 16-bit copy of it
         warn("There is too little memory for float32, so the model is merged and compared in bfloat16.")
         precision = "bf16"
     if asks_bare(job) and has_own_template(job.tokenizer):
         warn("The run learned bare prompts. Ask the export without the chat template, which it still holds.")
     job = replace(job, config=with_dropout(job.config, job.recipe.dropout))  # as model/ has it
-    return Checkpoint(locate(str(folder), None, trust, job.base), job, probe_of(job, served=True), precision)
+    ref = locate(str(folder), None, trust, job.base)
+    return Checkpoint(ref, job, probe_of(job, served=True), precision, paged=in_parts(folder))

@@ -2,6 +2,7 @@
 
 import json
 from abc import ABC, abstractmethod
+from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import ClassVar
@@ -21,7 +22,8 @@ from tunery.exports.template_defaults import with_defaults
 from tunery.methods.method import Resolved
 from tunery.models.loading.locating import ModelRef, explained, locate
 from tunery.models.loading.pretrained import fit_vocabulary, load_model, load_tokenizer
-from tunery.storage.models import ADAPTER_CONFIG, copy_model, save_model
+from tunery.models.weights.paging import paging
+from tunery.storage.models import ADAPTER_CONFIG, copy_model, stream_model, write_model
 
 _UNMERGED = "The checkpoints are intact, and `tunery export --format adapter` needs no merge."
 
@@ -34,6 +36,16 @@ class Checkpoint:
     job: Resolved
     probe: Probe
     precision: str
+    paged: bool = False
+    """What a sharded run has trained may not fit in one process, so it stays on disk."""
+
+    def memory(self, target: Path) -> AbstractContextManager[None]:
+        """Load it, and what is made of it, inside."""
+        return paging(target) if self.paged else nullcontext()
+
+    @property
+    def outline(self) -> PreTrainedModel:
+        return self.job.network.outline(self.job.config, self.ref.trust_remote_code)
 
     def served_tokenizer(self, llama_cpp: bool = False) -> Tokenizer:
         """Its template holds what the recipe added to every prompt."""
@@ -43,7 +55,7 @@ class Checkpoint:
     def behaviour(self, exported: bool = False) -> Behaviour:
         """As it was trained: an adapter stays beside its base, so that a faulty merge shows."""
         tokenizer = load_tokenizer(self.ref)
-        model = self.job.load(self.ref.base or self.ref, DTYPES[self.precision])
+        model = self.job.load(self.ref.base or self.ref, DTYPES[self.precision], mapped=not self.paged)
         if self.ref.base:
             from tunery.models.loading.lora import load_adapter  # peft takes a second to import
 
@@ -53,13 +65,16 @@ class Checkpoint:
         return self.probe.observe(model, tokenizer, exported=exported)
 
     def merged(self, expected: Behaviour) -> PreTrainedModel:
-        model = self.job.load(self.ref, DTYPES[self.precision])
+        model = self.job.load(self.ref, DTYPES[self.precision], mapped=not self.paged)
         if self.ref.base:
             self.job.method.configure(self.job, model)  # an adapter holds no config.json
             # Checked before rounding, whose tolerance could hide the loss of a small update.
             found = replace(expected, logits=self.probe.logits(model))
             compare(found, expected, self.precision, "The merged model", _UNMERGED)
         return model
+
+    def write(self, model: PreTrainedModel, stage: Path) -> None:
+        (stream_model if self.paged else write_model)(model, self.job.tokenizer, stage)
 
 
 class Format(ABC):
@@ -99,15 +114,15 @@ class Merged(Format):
     def write(self, stages: list[Path], expected: Behaviour) -> None:
         source = self.checkpoint
         if source.ref.base or self.dtype != "fp32":
-            save_model(source.merged(expected).to(DTYPES[self.dtype]), source.job.tokenizer, stages[0])
+            source.write(source.merged(expected).to(DTYPES[self.dtype]), stages[0])
         else:
-            copy_model(Path(source.ref.name), stages[0])
+            copy_model(Path(source.ref.name), stages[0], source.outline)
         self.write_template(stages[0])
 
     def reload(self, stage: Path) -> Behaviour:
         source = self.checkpoint
         ref = locate(str(stage), None, source.ref.trust_remote_code)
-        model = load_model(ref, source.job.network.auto_class, DTYPES[source.precision])
+        model = load_model(ref, source.job.network.auto_class, DTYPES[source.precision], mapped=not source.paged)
         return source.probe.observe(model, load_tokenizer(ref), exported=True)
 
 

@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Sequence
-from typing import Any, Protocol
+from typing import Any, Protocol, cast
 
 import torch
 
@@ -14,6 +14,7 @@ from tunery.loop.moments import FlatMoments, embedding_tables
 from tunery.loop.objective import Mean, Objective
 from tunery.models.weights.freezing import thaw
 from tunery.settings.optimizing import Optimizing
+from tunery.storage.parts import InParts
 
 _SCALE_DOUBLES_EVERY = 500
 
@@ -106,6 +107,8 @@ class AdamW:
         self.optimizer.step()
 
     def _apply(self, rate: float, norm: torch.Tensor, broken: torch.Tensor) -> None:
+        if saved := self.executor.weights.saved:
+            saved.wait()
         divisor = self.scale * (norm / (self.settings.clip or math.inf)).clamp(min=1)
         for group in self.optimizer.param_groups:
             group["lr"] = rate
@@ -127,13 +130,13 @@ class AdamW:
         return TrainingError(f"At step {step} the {what}, so that update was not made. Try {remedy}.")
 
     def state_dict(self) -> dict[str, Any]:
-        """Whole tensors by name, so that any number of processes can go on from it."""
+        """By name, so that any number of processes can go on from it."""
         weights = self.executor.weights
         if self.flat:
             return {"moments": self.flat.by_name(), "scale": self.scale}
         moments = {
             name: {
-                key: weights.whole(name, value) if torch.is_tensor(value) and value.ndim else value
+                key: weights.for_saving(name, value) if torch.is_tensor(value) and value.ndim else value
                 for key, value in self.optimizer.state[piece].items()
             }
             for name, piece in weights.pieces.items()
@@ -145,11 +148,11 @@ class AdamW:
         weights = self.executor.weights
 
         def placed(name: str, value: Any) -> Any:
-            if not torch.is_tensor(value):
+            if not isinstance(value, torch.Tensor | InParts):
                 return value
             if value.ndim:
-                return weights.piece(name, value)
-            return value.to(weights.device.torch if self.fused else "cpu", copy=True)
+                return weights.piece(name, cast(torch.Tensor, value))
+            return value[...].to(weights.device.torch if self.fused else "cpu", copy=True)
 
         for name, moments in state["moments"].items():
             if self.flat:

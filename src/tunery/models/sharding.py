@@ -57,6 +57,9 @@ class ShardedWeights(Weights):
         dist.all_reduce(square)
         return square.sqrt()
 
+    def for_saving(self, name: str, piece: torch.Tensor) -> torch.Tensor:
+        return self._spread(name, piece)
+
     def whole(self, name: str, piece: torch.Tensor) -> torch.Tensor:
         return self._collect(self._spread(name, piece))
 

@@ -15,6 +15,7 @@ from tunery.devices.device import DTYPES
 from tunery.exports.checking import Behaviour, Probe, compare
 from tunery.exports.formats import Checkpoint
 from tunery.exports.template_defaults import default_system
+from tunery.loop.distributed import ShardedExecutor
 from tunery.loop.executor import Executor
 from tunery.models.backends import PADDED
 from tunery.models.loading.dropout import with_dropout
@@ -23,9 +24,9 @@ from tunery.models.loading.pretrained import eos_ids, load_model, load_tokenizer
 from tunery.models.loading.quantized import is_stored_in_4_bits
 from tunery.models.networks.causal import CausalNetwork
 from tunery.models.networks.seq2seq import Seq2SeqNetwork
-from tunery.models.weights.masters import Weights
 from tunery.run.base import find_base
 from tunery.run.job import Job
+from tunery.storage.damage import in_parts
 from tunery.storage.folder import Run
 from tunery.storage.models import carried, copy_model, write_model
 from tunery.storage.staging import staged, workspace
@@ -88,6 +89,8 @@ def _check_room(job: Job, executor: Executor, folder: Path) -> None:
     moments = executor.weights.count * (2 if recipe.optimizer == "adamw8bit" else 8)
     checkpoint = 4 * (executor.weights.count if recipe.lora else everything) + moments
     merged = everything * DTYPES[_precision(everything)].itemsize if recipe.lora else 0
+    if isinstance(executor, ShardedExecutor):  # model/ is no link, and is checked from a copy on disk
+        merged = 2 * (merged or 4 * everything)
     disk, saved = shutil.disk_usage(folder), len(list(folder.glob("checkpoints/step-*")))
     if not disk.total:  # a mounted bucket may not say
         return
@@ -105,12 +108,12 @@ def _check_room(job: Job, executor: Executor, folder: Path) -> None:
 
 
 def as_trained(job: Job, executor: Executor) -> Trained | None:
-    """None where this process cannot run the stock model alone, or a quantized base is not what is saved."""
-    network, device = executor.network, executor.network.device
+    """All processes call it. None on an XLA device, or where a quantized base is not what is saved."""
+    network, device, sharded = executor.network, executor.network.device, isinstance(executor, ShardedExecutor)
     rounded = job.recipe.quantize and not (job.base and is_stored_in_4_bits(job.base))
-    if rounded or type(executor.weights) is not Weights or not executor.team.leads:
+    if rounded or device.fixed_shapes or not (sharded or executor.team.leads):
         return None
-    with network.taking(PADDED), network.without_dropout():
+    with network.taking(PADDED), network.without_dropout(), executor.weights.as_in_a_pass():
         logits = probe_of(job).logits(network.model)
     # An accelerator's kernels round otherwise than the CPU's, on which the saved model is run.
     exact = "fp32" if device.kind == "cpu" else "fp16"
@@ -126,23 +129,24 @@ def publish(run: Run, step: int, job: Job, trained: Trained | None) -> None:
     base = find_base(run, recipe) if copied else job.base  # it has moved if the run's folder has
     ref = locate(str(run.checkpoint(step)), None, recipe.trust_remote_code, base)
     precision = _precision((recipe.model if live else job.outline).num_parameters())
-    with staged(run.path / "model") as stage:
-        if ref.base:
-            source = Checkpoint(
-                ref, replace(job, config=with_dropout(job.config, recipe.dropout)), probe, precision
-            )
-            expected = source.behaviour()
-            write_model(source.merged(expected), job.tokenizer, stage)
+    as_saved = replace(job, config=with_dropout(job.config, recipe.dropout))
+    source = Checkpoint(ref, as_saved, probe, precision, paged=in_parts(Path(ref.name)))
+    with staged(run.path / "model") as stage, source.memory(run.path / "model"):
+        # What is linked is the checkpoint itself. What is merged or put together has to be compared.
+        expected = source.behaviour() if ref.base or (source.paged and not trained) else None
+        if ref.base and expected:
+            source.write(source.merged(expected), stage)
         else:
-            copy_model(Path(ref.name), stage)
+            copy_model(Path(ref.name), stage, job.outline)
         saved = ModelRef(str(stage), None, recipe.trust_remote_code)
         tokenizer = load_tokenizer(saved)
 
         def observe(kind: Any, **options: Any) -> Behaviour:
-            return probe.observe(load_model(saved, kind, DTYPES[precision], **options), tokenizer)
+            model = load_model(saved, kind, DTYPES[precision], mapped=not source.paged, **options)
+            return probe.observe(model, tokenizer)
 
-        found = observe(job.network.auto_class) if ref.base or not live else None
-        if found and ref.base:
+        found = observe(job.network.auto_class) if expected or not live else None
+        if found and expected:
             compare(found, expected, precision, "The saved model", _ADVICE)
         if live:  # its class may be the user's own
             found = observe(live, config=recipe.model.config_class.from_pretrained(stage))

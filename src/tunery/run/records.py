@@ -15,6 +15,7 @@ from tunery.core.console import warn
 from tunery.core.errors import StorageError
 from tunery.core.types import Event
 from tunery.devices.team import Team
+from tunery.loop.distributed import ShardedExecutor
 from tunery.loop.executor import Executor
 from tunery.models.loading.locating import locate
 from tunery.run.base import UNKNOWN
@@ -26,7 +27,7 @@ from tunery.run.splitting import LISTED, write_split
 from tunery.run.stages import describe_backend
 from tunery.settings.loading import as_plain
 from tunery.settings.recipe import Recipe
-from tunery.storage.folder import ASKED, FORMAT, STARTING, Run, as_json, record_of
+from tunery.storage.folder import ASKED, STARTING, Run, as_json, record_of
 from tunery.storage.models import save_model, write_tokenizer
 from tunery.storage.staging import link_or_copy, staged, write_text
 from tunery.tracking.base import Observer
@@ -78,7 +79,7 @@ def create(folder: Path, job: Job, executor: Executor) -> Run:
     _write_settings(folder / ASKED, job.asked or job.recipe)
     write_split(folder, job.held_out)
     record = {
-        "format": FORMAT,
+        "format": _format(executor),
         "versions": _versions(),
         **_hardware(executor),
         "base_digest": _known_digest(job),
@@ -100,8 +101,14 @@ def note_resume(run: Run, job: Job, executor: Executor) -> None:
     now = job.rewards.digests() if job.rewards else {}
     for name in (name for name in now if before.get(name, now[name]) != now[name]):
         warn(f"The reward model {name} has changed, so the steps to come learn from another reward.")
+    amend(run, format=max(record_of(run)["format"], _format(executor)))
     amend(run, **_hardware(executor), reward_digests=now, base_digest=_known_digest(job), ended=False)
     (run.path / STARTING).unlink(missing_ok=True)
+
+
+def _format(executor: Executor) -> int:
+    """The oldest that holds its checkpoints, so that earlier versions open what they can."""
+    return 2 if isinstance(executor, ShardedExecutor) else 1
 
 
 def _known_digest(job: Job) -> str | None:

@@ -1,7 +1,7 @@
 """Whether a checkpoint is whole. Ours are written whole, but a copy or a crash of the disk can cut one."""
 
 import json
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from contextlib import suppress
 from pathlib import Path
 
@@ -11,6 +11,8 @@ STATE = "state"
 STATE_JSON, STATE_TENSORS = f"{STATE}/state.json", f"{STATE}/tensors.safetensors"
 FILES = "files"
 """The key under which a checkpoint's state lists its other files, with their sizes."""
+WEIGHTS, PARTS = "weights", "parts.json"
+"""A sharded run's processes write parts to `WEIGHTS` and to `STATE`. In each, `PARTS` lists them."""
 
 
 def sizes(folder: Path) -> dict[str, int]:
@@ -23,12 +25,28 @@ def damage(checkpoint: Path, to_resume: bool = False) -> str | None:
     expected = _expected(checkpoint)
     if to_resume:
         expected = {STATE_JSON: None, STATE_TENSORS: None, **expected}
-    for name, size in expected.items():
+    else:
+        expected = {name: size for name, size in expected.items() if not name.startswith(f"{STATE}/")}
+    for name, size in {**expected, **_parts(checkpoint, expected)}.items():
         if not (checkpoint / name).is_file():
             return f"{checkpoint / name} is missing"
         if not _is_whole(checkpoint / name, size):
             return f"{checkpoint / name} is cut short or damaged"
     return None
+
+
+def in_parts(checkpoint: Path) -> bool:
+    """Whether a sharded run wrote it."""
+    return any((checkpoint / folder / PARTS).is_file() for folder in (WEIGHTS, STATE))
+
+
+def _parts(checkpoint: Path, expected: Iterable[str]) -> dict[str, None]:
+    found = {}
+    for index in (Path(name) for name in expected if Path(name).name == PARTS):
+        with suppress(OSError, ValueError, KeyError, TypeError):  # the index itself is checked first
+            files = json.loads((checkpoint / index).read_bytes())[FILES]
+            found |= {(index.parent / file).as_posix(): None for file in files}
+    return found
 
 
 def _expected(checkpoint: Path) -> Mapping[str, int | None]:
@@ -41,7 +59,8 @@ def _expected(checkpoint: Path) -> Mapping[str, int | None]:
     try:
         names += json.loads((checkpoint / "model.safetensors.index.json").read_bytes())["weight_map"].values()
     except (OSError, ValueError):
-        names.append("adapter_model.safetensors" if adapter else "model.safetensors")
+        whole = "adapter_model.safetensors" if adapter else "model.safetensors"
+        names.append(f"{WEIGHTS}/{PARTS}" if (checkpoint / WEIGHTS).is_dir() else whole)
     return dict.fromkeys(names) | sizes(checkpoint.parent.parent / "tokenizer")
 
 

@@ -15,7 +15,8 @@ from tunery.settings.loading import read_yaml
 from tunery.storage.damage import STATE_JSON, damage
 from tunery.storage.holding import held
 
-FORMAT = 1
+FORMAT = 2
+"""The newest. It adds checkpoints in parts, and a run has format 1 until it is sharded."""
 _ALWAYS_RECORDED = ("model", "data", "method", "lora", "eval", "callbacks", "trackers", "device", "precision")
 STARTING = ".starting"
 """Marks a folder whose files are those of a run that has not begun, so that another start may clear them."""

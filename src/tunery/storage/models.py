@@ -12,9 +12,10 @@ import torch
 from transformers import GenerationConfig
 
 from tunery.core.types import PreTrainedModel, Tokenizer
-from tunery.storage.damage import STATE
+from tunery.storage.damage import STATE, WEIGHTS
 from tunery.storage.staging import link_or_copy, staged
 from tunery.storage.state import write_state
+from tunery.storage.weights import has_parts, join_parts, write_weights
 
 ADAPTER_CONFIG = "adapter_config.json"
 HEAD_CONFIG = "head_config.json"
@@ -44,12 +45,30 @@ def save_model(
     base_digest: str | None = None,
 ) -> None:
     """Write a model or a PEFT adapter. With the training `state`, the folder is a checkpoint."""
+    with saving_model(model, tokenizer, target, state, base_digest):
+        pass
+
+
+@contextmanager
+def saving_model(
+    model: PreTrainedModel,
+    tokenizer: Tokenizer,
+    target: Path,
+    state: Mapping[str, Any] | None,
+    base_digest: str | None,
+    in_parts: bool = False,
+) -> Iterator[Path]:
+    """Inside, a sharded run adds its parts to the stage: the state's, and if `in_parts` the weights'."""
     with staged(target) as stage:
-        write_model(model, tokenizer, stage)
+        write_model(model, tokenizer, stage, weights=not in_parts)
+        if in_parts:
+            (stage / "model.safetensors").unlink(missing_ok=True)  # an empty one
+            (stage / WEIGHTS).mkdir()
         if base_digest and is_adapter(stage):
             (stage / BASE_PIN).write_text(json.dumps({"digest": base_digest}), encoding="utf-8")
         if state is not None:
             write_state(state, stage / STATE)
+        yield stage
 
 
 def write_model(model: PreTrainedModel, tokenizer: Tokenizer, stage: Path, weights: bool = True) -> None:
@@ -77,6 +96,14 @@ def write_model(model: PreTrainedModel, tokenizer: Tokenizer, stage: Path, weigh
     write_tokenizer(tokenizer, stage, carried(model).files)
 
 
+def stream_model(model: PreTrainedModel, tokenizer: Tokenizer, stage: Path) -> None:
+    """As `write_model`, for a model without an adapter, reading its weights one after another."""
+    write_model(model, tokenizer, stage, weights=False)
+    (stage / "model.safetensors").unlink(missing_ok=True)
+    weights = _as_published(model)
+    write_weights(stage, weights, weights.items())
+
+
 def write_tokenizer(tokenizer: Tokenizer, stage: Path, otherwise: Mapping[str, bytes] | None = None) -> None:
     """With the processor's files that it carries, or `otherwise` these."""
     tokenizer.save_pretrained(stage)
@@ -86,14 +113,25 @@ def write_tokenizer(tokenizer: Tokenizer, stage: Path, otherwise: Mapping[str, b
 
 def _as_published(model: PreTrainedModel) -> dict[str, torch.Tensor]:
     """The carried weights join once the others have their names on disk, or they would be renamed too."""
-    from transformers.core_model_loading import revert_weight_conversion  # these take seconds to import
+    from transformers.core_model_loading import revert_weight_conversion  # it takes seconds to import
+
+    return carried_weights(model) | revert_weight_conversion(model, own_weights(model))
+
+
+def own_weights(model: PreTrainedModel) -> dict[str, torch.Tensor]:
+    """Those that are saved, by the names that they have in memory."""
     from transformers.modeling_utils import remove_tied_weights_from_state_dict
 
-    own = revert_weight_conversion(model, remove_tied_weights_from_state_dict(model.state_dict(), model))
+    ignored = model._keys_to_ignore_on_save or ()
+    kept = {name: weight for name, weight in model.state_dict().items() if name not in ignored}
+    return remove_tied_weights_from_state_dict(kept, model)
+
+
+def carried_weights(model: PreTrainedModel) -> dict[str, torch.Tensor]:
     return {
         name: weight.to(model.dtype) if weight.ndim > 1 and weight.dtype == torch.float32 else weight
         for name, weight in carried(model).weights.items()
-    } | own
+    }
 
 
 @contextmanager
@@ -109,14 +147,19 @@ def _blank_generation_config(model: PreTrainedModel) -> Iterator[None]:
             model.generation_config = own
 
 
-def copy_model(source: Path, target: Path) -> None:
-    """Copy what `save_model` wrote, less the training state. Weights are linked where possible."""
+def copy_model(source: Path, target: Path, outline: PreTrainedModel | None = None) -> None:
+    """Copy what `save_model` wrote, less the training state. Weights are linked where possible.
+
+    With the model's `outline`, weights that are in parts are put together.
+    """
 
     def copy(file: str, to: str) -> None:
         (link_or_copy if file.endswith(".safetensors") else shutil.copyfile)(file, to)
 
     with staged(target) as stage:
         shutil.copytree(source, stage, ignore=shutil.ignore_patterns(STATE), copy_function=copy)
+        if outline is not None and has_parts(stage):
+            join_parts(stage, outline)
 
 
 def is_adapter(folder: Path) -> bool:

@@ -9,7 +9,7 @@ from pathlib import Path
 from typing import Any, ClassVar, Literal
 
 from tunery.core.console import warn
-from tunery.core.types import Event
+from tunery.core.types import Event, PreTrainedModel
 
 LogModel = Literal["end", "checkpoint"]
 Table = list[list[str]]
@@ -27,6 +27,8 @@ class Saved:
     step: int
     epoch: float
     final: bool = False
+    outline: PreTrainedModel | None = None
+    """With it, the weights of a sharded run's checkpoint can be put together."""
 
 
 class Observer:

@@ -21,6 +21,7 @@ from tunery.core.secrets import without_secrets
 from tunery.core.types import Event
 from tunery.storage.folder import read_events
 from tunery.storage.models import copy_model
+from tunery.storage.weights import has_parts, join_parts
 from tunery.tracking.base import Job, Observer, RunDeleted, Saved, Table, Tracker, model_name
 from tunery.tracking.ledger import Ledger
 
@@ -149,6 +150,8 @@ class Relay(Observer):
             # A try can take minutes in an outage, while snapshots would pile up on the disk.
             if self._tracker is None or (self._owed and not model.final):
                 raise ConnectionError("it is out of reach")
+            if has_parts(model.path):  # here, so that training does not wait for it
+                join_parts(model.path, model.outline)
             self._tracker.model(model)
             self._unsent.pop()
         shutil.rmtree(model.path, ignore_errors=True)

@@ -5,10 +5,13 @@ from concurrent.futures import ThreadPoolExecutor
 from functools import lru_cache
 from pathlib import Path
 
+from tunery.storage.damage import WEIGHTS
+
 
 def model_digest(folder: Path) -> str:
     """Of the config and the weights. A run has its own copy of the tokenizer."""
     weights = [*folder.glob("*model*.safetensors")] or [*folder.glob("*model*.bin")]
+    weights += folder.glob(f"{WEIGHTS}/part-*.safetensors")
     files = sorted([*folder.glob("config.json"), *folder.glob("adapter_config.json"), *weights])
     with ThreadPoolExecutor(8) as pool:
         return hashlib.sha256(b"".join(pool.map(_file_digest, files))).hexdigest()

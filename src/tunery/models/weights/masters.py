@@ -4,6 +4,7 @@ from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from functools import partial
 from itertools import accumulate
+from threading import Event
 from typing import Any
 
 import torch
@@ -31,6 +32,8 @@ class Weights:
     flat: torch.Tensor | None = None
     """All masters in one buffer, laid out as `gradient` is, where the device's optimizer gains by it."""
     _working: torch.Tensor | None = None
+    saved: Event | None = None
+    """A save in the background sets it once it has read the masters and their moments. Then they may change."""
 
     def __init__(self, module: nn.Module, device: Device, keep_float32: frozenset[str] = frozenset()) -> None:
         self.module, self.device = module, device
@@ -144,8 +147,12 @@ class Weights:
     def divide_gradient(self, divisor: torch.Tensor) -> None:
         self.gradient.div_(divisor)
 
+    def for_saving(self, name: str, piece: torch.Tensor) -> torch.Tensor:
+        """This process's part of something shaped like a master, with its place in the whole."""
+        return piece
+
     def whole(self, name: str, piece: torch.Tensor) -> torch.Tensor:
-        """For saving: from each process's part of something shaped like a master, to all of it."""
+        """From each process's part of something shaped like a master, to all of it."""
         return piece
 
     def piece(self, name: str, whole: torch.Tensor) -> torch.Tensor:
