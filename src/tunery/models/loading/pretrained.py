@@ -113,11 +113,13 @@ def load_model(
     auto_class: Any,
     dtype: torch.dtype | str = torch.float32,
     four_bit: Device | None = None,
+    mapped: bool = True,
     **options: Any,
 ) -> PreTrainedModel:
     """A plain model: an adapter is merged into its base, and quantized weights are dequantized.
 
     With `four_bit`, its linear layers are held in 4 bits on that device. `options` go to `from_pretrained`.
+    Unless `mapped`, its files are read a tensor at a time.
     """
     ref.check()
     stored_as = quantized.quantization_of(ref)
@@ -129,7 +131,7 @@ def load_model(
             options = {"ignore_mismatched_sizes": True, **options}
         if quantized.is_stored_in_4_bits(ref):
             four_bit = None  # model/ is merged without rounding, and must be the model that was trained
-        model = load_model(ref.base, auto_class, dtype, four_bit, **options)
+        model = load_model(ref.base, auto_class, dtype, four_bit, mapped, **options)
         fit_vocabulary(model, load_tokenizer(ref))
         with explained(ref.name):
             return merge_adapter(model, ref)
@@ -145,10 +147,12 @@ def load_model(
         if stored_as and four_bit and quantized.stays_in_4_bits(ref):
             compute = given.pop("quantization_config").to_dict()["bnb_4bit_compute_dtype"]
             config.quantization_config = stored_as.settings | {"bnb_4bit_compute_dtype": compute}
-        if stored is None or getattr(config, "quantization_config", None):
-            model, found = kind.from_pretrained(ref.source, **ref.options, **given)
-        else:
+        if stored is not None and not getattr(config, "quantization_config", None):
             model, found = _from_tensors(ref, kind, stored, given)
+        elif not mapped and (in_files := stored_tensors(ref)):
+            model, found = _from_tensors(ref, kind, in_files, given)
+        else:
+            model, found = kind.from_pretrained(ref.source, **ref.options, **given)
         _check_loaded(ref, found, bool(stored_as))
         # Under another head, the rest of the files is no part of the model.
         same = type(model).__name__ in (config.architectures or ())

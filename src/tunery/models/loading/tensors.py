@@ -4,11 +4,22 @@ import json
 from typing import Any
 
 from safetensors import safe_open
+from torch import Tensor
 
 from tunery.models.loading.locating import ModelRef
 
 Stored = dict[str, Any]
 """`stored[name][...]` is a tensor."""
+
+
+class _Unread:
+    """It is read into memory of its own. A mapped file would stay in memory for as long as it is open."""
+
+    def __init__(self, part: Any) -> None:
+        self._part, self.get_dtype, self.get_shape = part, part.get_dtype, part.get_shape
+
+    def __getitem__(self, index: Any) -> Tensor:
+        return self._part[index].clone()  # torch can free only what it has allocated
 
 
 def stored_tensors(ref: ModelRef) -> Stored:
@@ -21,6 +32,6 @@ def stored_tensors(ref: ModelRef) -> Stored:
     for name in names:
         if (file := ref.file(name)) is None:
             raise FileNotFoundError(f"it lacks {name}. Get all of its files.")
-        opened = safe_open(file, "pt")
-        stored |= {key: opened.get_slice(key) for key in opened.keys()}  # noqa: SIM118
+        opened = safe_open(file, "pt", backend="pread")
+        stored |= {key: _Unread(opened.get_slice(key)) for key in opened.keys()}  # noqa: SIM118
     return stored

@@ -27,5 +27,4 @@ def unloaded_weights(model: PreTrainedModel, stored: Stored) -> dict[str, torch.
             form in own or ("." in form and form.rpartition(".")[0] in layers) for form in forms
         )
 
-    # Copies, as a checkpoint that a run resumed from is deleted while it goes on.
-    return {name: part[...].clone() for name, part in stored.items() if not belongs(name)}
+    return {name: part[...] for name, part in stored.items() if not belongs(name)}
