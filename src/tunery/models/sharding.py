@@ -1,21 +1,18 @@
 """Weights that are spread over the processes with FSDP2: each holds some rows of every tensor."""
 
-import warnings
-from collections import Counter
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, ExitStack, contextmanager
 from functools import partial
 from typing import Any
 
 import torch
 import torch.distributed as dist
 from torch import nn
-from torch.distributed.device_mesh import DeviceMesh
-from torch.distributed.fsdp import MixedPrecisionPolicy, fully_shard
 from torch.distributed.tensor import DTensor
 
-from tunery.core.errors import SettingError
+from tunery.devices.device import Device
 from tunery.models.networks.network import Network
+from tunery.models.units import shard
 from tunery.models.weights.masters import Weights, gathered, holding
 
 
@@ -27,13 +24,11 @@ class ShardedWeights(Weights):
 
     def __init__(self, network: Network) -> None:
         self.module, self.device = network, network.device
-        # T5's blocks pass their position bias on, and nothing writes to it.
-        warnings.filterwarnings("ignore", "FSDP2-wrapped module .*T5.* returned a view")
-        self.units = _shard(network)
+        assert network.shards
+        self.shards, self.units = network.shards, shard(network)
+        self.whole_bytes = sum(p.numel() * _width(p, self.device) for p in network.parameters())
         if network.vision:
             network.stock.get_input_embeddings().register_forward_hook(partial(_touch, network.senses))
-        network(lambda *_: None, None)  # FSDP settles its tensors in the first pass
-        self.reshard()
         self.parameters = {name: p for name, p in network.named_parameters() if p.requires_grad}
         self.masters = dict(self.parameters)
         self.pieces = {name: _local(master) for name, master in self.masters.items()}
@@ -57,16 +52,15 @@ class ShardedWeights(Weights):
 
     def gradient_norm(self) -> torch.Tensor:
         square = super().gradient_norm().square()
-        dist.all_reduce(square)
+        dist.all_reduce(square, group=self.shards.group)
         return square.sqrt()
 
     def whole(self, name: str, piece: torch.Tensor) -> torch.Tensor:
         return self._collect(self._spread(name, piece))
 
     def piece(self, name: str, whole: torch.Tensor) -> torch.Tensor:
-        team = self.device.team
-        rows = -(-len(whole) // team.size)
-        return whole[team.rank * rows : (team.rank + 1) * rows].to(self.device.torch, copy=True)
+        rows, place = -(-len(whole) // self.shards.count), self.shards.group.rank()
+        return whole[place * rows : (place + 1) * rows].to(self.device.torch, copy=True)
 
     def reshard(self) -> None:
         """A forward pass leaves the root's weights gathered, for a backward pass that may not come."""
@@ -81,8 +75,33 @@ class ShardedWeights(Weights):
         finally:
             self.reshard()
 
+    def gathered(self) -> AbstractContextManager[None]:
+        return self._on_demand() if self.by_blocks else self._all_at_once()
+
     @contextmanager
-    def gathered(self) -> Iterator[None]:
+    def _on_demand(self) -> Iterator[None]:
+        """A block is gathered whenever some process runs it. One that is done stays to send its shards."""
+        with self.as_in_a_pass(), ExitStack() as hooks:
+            for number, unit in enumerate(self.units[1:], 1):
+                hooks.enter_context(unit.register_forward_pre_hook(partial(self._ask, number), prepend=True))
+            yield
+            while self._gather_for_all(None):
+                pass
+
+    def _ask(self, number: int, *_: object) -> None:
+        self._gather_for_all(number)
+
+    def _gather_for_all(self, own: int | None) -> bool:
+        """Whether any process has asked for a unit."""
+        asked = sorted(set(filter(None, self.device.team.gather(own))))
+        for number in asked:
+            self.units[number].unshard()
+            if number != own:
+                self.units[number].reshard()
+        return bool(asked)
+
+    @contextmanager
+    def _all_at_once(self) -> Iterator[None]:
         for unit in self.units:
             unit.set_reshard_after_forward(False, recurse=False)
             unit.unshard()
@@ -118,57 +137,14 @@ class ShardedWeights(Weights):
         return gathered(tensor).to("cpu" if self.device.team.leads else "meta")
 
 
-def _shard(network: Network) -> list[Any]:
-    """Shard a block at a time, so that the device never holds the whole model. The root comes first."""
-    device, kept = network.device, network.float32_layers
-    mesh = DeviceMesh.from_group(dist.group.WORLD, device.kind)  # type: ignore[arg-type]
-    exact = {p for name, p in network.named_parameters() if kept & set(name.split("."))}
-    apart = [m for m in network.modules() if exact.intersection(m.parameters(recurse=False))]
-    apart *= device.dtype != torch.float32
-    _refuse_unshardable(network, apart)
-    uses = Counter(p for _, p in network.named_parameters(remove_duplicate=False))
-    # A weight that is tied to another block's has to stay with the root.
-    blocks = [block for block in network.blocks if all(uses[p] == 1 for p in block.parameters())]
-    del uses  # or the whole tensors would stay
-    for unit in (*apart, *reversed(blocks), network):
-        for parameter in unit.parameters():
-            if not isinstance(parameter, DTensor):
-                dtype = torch.float32 if parameter.requires_grad or parameter in exact else device.dtype
-                parameter.data = parameter.data.to(device.torch, dtype).contiguous()
-        policy = MixedPrecisionPolicy(
-            torch.float32 if unit in apart else device.dtype, torch.float32, cast_forward_inputs=False
-        )
-        sharded: Any = fully_shard(unit, mesh=mesh, mp_policy=policy)
-        # The loop has divided by the step's count, so gradients are summed and not averaged.
-        sharded.set_gradient_divide_factor(1.0)
-        sharded.set_force_sum_reduction_for_comms(True)
-    units: list[Any] = [network, *blocks, *apart]
-    # Left alone, FSDP fetches ahead by the order of past calls, which sampling makes differ between ranks.
-    before = dict(zip([*blocks[1:], network], blocks, strict=False))
-    for unit in units:
-        unit.set_modules_to_backward_prefetch([before.get(unit, unit)])
-    return units
-
-
 def _touch(layers: set[nn.Module], _: nn.Module, __: object, embeddings: torch.Tensor) -> torch.Tensor:
     """FSDP sums the gradients that a process has, so one whose rows hold no image needs zeros for these."""
     trained = [p for layer in layers for p in layer.parameters(recurse=False) if p.requires_grad]
     return embeddings + 0 * sum(parameter.flatten()[0] for parameter in trained)
 
 
-def _refuse_unshardable(network: Network, in_float32: list[nn.Module]) -> None:
-    obstacles = {
-        "has weights that are single numbers": any(p.ndim == 0 for p in network.parameters()),
-        "skips layers at random (--dropout 0 stops that)": any(
-            getattr(module, "layerdrop", 0) for module in network.modules()
-        ),
-        "keeps parts of a layer in float32 (--precision fp32 allows that)": any(
-            list(module.children()) for module in in_float32
-        ),
-    }
-    for obstacle, found in obstacles.items():
-        if found:
-            raise SettingError(f"shard: this model {obstacle}, so it cannot be sharded. Give --no-shard.")
+def _width(parameter: nn.Parameter, device: Device) -> int:
+    return device.dtype.itemsize if parameter.is_floating_point() else parameter.element_size()
 
 
 def _local(master: Any) -> torch.Tensor:

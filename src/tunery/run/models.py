@@ -5,7 +5,6 @@ from itertools import chain, islice
 from pathlib import Path
 
 import torch
-from safetensors import safe_open
 from transformers import PreTrainedModel
 
 from tunery.core.console import notice, warn
@@ -30,7 +29,7 @@ _SAMPLED = 256
 
 
 def trainable_model(
-    job: Job, device: Device, checkpoint: Path | None, sharded: bool = False
+    job: Job, device: Device, checkpoint: Path | None, shards: int = 1
 ) -> PreTrainedModel:
     recipe = job.recipe
     live = not isinstance(recipe.model, str)
@@ -39,10 +38,10 @@ def trainable_model(
         if recipe.dropout is not None:
             set_dropout(model, recipe.dropout)
     elif checkpoint and not recipe.lora:
-        model = _load(job, ModelRef(str(checkpoint), None, recipe.trust_remote_code), device, sharded)
+        model = _load(job, ModelRef(str(checkpoint), None, recipe.trust_remote_code), device, shards)
     else:
         assert job.base
-        model = _load(job, job.base.frozen, device, sharded)
+        model = _load(job, job.base.frozen, device, shards)
         fixed = {name for name, p in recipe.model.named_parameters() if not p.requires_grad} if live else ()
         for name, parameter in model.named_parameters():
             if name in fixed:
@@ -114,38 +113,16 @@ def _untrained(job: Job, model: PreTrainedModel, trained: set[int]) -> list[int]
     return found
 
 
-def _load(job: Job, ref: ModelRef, device: Device, sharded: bool) -> PreTrainedModel:
+def _load(job: Job, ref: ModelRef, device: Device, shards: int) -> PreTrainedModel:
     recipe, auto_class = job.recipe, job.network.auto_class
     config = with_dropout(job.config, recipe.dropout)
-    held = job.outline.num_parameters() // (device.team.size if sharded else 1)
+    held = job.outline.num_parameters() // shards
     refuse_if_too_big(held, recipe, device, device.used_memory(), embeddings=embedding_count(job.outline))
     if recipe.from_scratch and ref is job.base:
         return auto_class.from_config(config, trust_remote_code=ref.trust_remote_code, dtype=torch.float32)
     dtype = device.dtype if recipe.lora else torch.float32
-    if sharded and not recipe.lora and not ref.base:
-        dtype = _stored_type(job, ref)
     four_bit = recipe.quantize or (recipe.lora and stays_in_4_bits(ref))
-    return replace(job, config=config).load(ref, dtype, four_bit=device if four_bit else None)
-
-
-def _stored_type(job: Job, ref: ModelRef) -> torch.dtype:
-    """In its file's type, a model is mapped and not copied, and can be widened a block at a time.
-
-    One that gains weights is loaded in float32 even so, or they would start otherwise than in one process.
-    """
-    stored, model = load_config(ref), job.outline
-    same = stored.architectures == [type(model).__name__] and stored.num_labels == job.config.num_labels
-    same &= len(job.tokenizer) <= len(model.get_input_embeddings().weight)
-    if same and (file := ref.file("model.safetensors") or _first_shard(ref)):
-        with safe_open(file, "pt") as tensors:
-            kinds = {tensors.get_slice(name).get_dtype() for name in tensors.keys()}  # noqa: SIM118
-        return {"BF16": torch.bfloat16, "F16": torch.float16}.get("".join(kinds), torch.float32)
-    return torch.float32
-
-
-def _first_shard(ref: ModelRef) -> Path | None:
-    index = ref.file("model.safetensors.index.json")
-    return index and ref.file(min(read_json(index)["weight_map"].values()))
+    return replace(job, config=config).load(ref, dtype, four_bit=device if four_bit else None, mapped=shards == 1)
 
 
 def model_to_score(job: Job, device: Device, checkpoint: Path | None) -> PreTrainedModel:

@@ -14,12 +14,14 @@ from tunery.models.batch import Batch
 from tunery.models.loading.locating import ModelRef
 from tunery.models.loading.pretrained import fit_vocabulary, load_model
 from tunery.models.loading.quantized import stays_in_4_bits
+from tunery.models.loading.shards import Shards, building
 from tunery.models.networks.network import LanguageNetwork, N, Network
 from tunery.models.networks.predictions import Predictions
 from tunery.models.vision.cache import TowerCache
 from tunery.models.vision.features import Features
 from tunery.models.vision.inputs import Vision
 from tunery.models.weights.masters import Weights, gathered
+from tunery.storage.models import carried
 
 
 def frozen(network: N) -> N:
@@ -29,12 +31,25 @@ def frozen(network: N) -> N:
     return network
 
 
-def load_frozen(ref: ModelRef, kind: type[N], device: Device, tokenizer: Tokenizer) -> N:
-    # An adapter is merged in float32, as the policy's is: 16 bits would round much of it away.
+def load_frozen(
+    ref: ModelRef, kind: type[N], device: Device, tokenizer: Tokenizer, shards: Shards | None = None
+) -> N:
+    """With `shards`, all processes must run it together, and only through the network's own call."""
     four_bit = device if stays_in_4_bits(ref) else None
-    model = load_model(ref, kind.auto_class, torch.float32 if ref.base else device.dtype, four_bit)
-    fit_vocabulary(model, tokenizer)
-    return frozen(kind(model, device))
+    # An adapter is merged in float32, as the policy's is: 16 bits would round much of it away.
+    dtype = torch.float32 if ref.base else device.dtype
+    with building(shards):
+        model = load_model(ref, kind.auto_class, dtype, four_bit, mapped=not shards)
+        fit_vocabulary(model, tokenizer)
+        network = kind(model, device)
+        if not shards:
+            return frozen(network)
+        from tunery.models.units import shard  # FSDP takes a second to import
+
+        carried(model).weights.clear()  # it is never saved
+        network.shards = shards
+        shard(network.requires_grad_(False).eval())
+        return network
 
 
 def lend_images(policy: Network, other: Network, same_tower: bool) -> None:
@@ -54,8 +69,9 @@ class Reference:
     def __init__(self, policy: LanguageNetwork, base: ModelRef | None, tokenizer: Tokenizer) -> None:
         assert base
         self._adapters = [module for module in policy.modules() if hasattr(module, "_disable_adapters")]
-        self._network = None if self._adapters else load_frozen(base, type(policy), policy.device, tokenizer)
-        if self._network:
+        self._network: Any = None
+        if not self._adapters:
+            self._network = load_frozen(base, type(policy), policy.device, tokenizer, policy.shards)
             lend_images(policy, self._network, same_tower=True)
         self._start = _StartingAdapter(policy, base) if base.continued else None
 
@@ -66,7 +82,10 @@ class Reference:
             with self._start.held(policy) if self._start else self._without_adapter():
                 return policy.predict(batch).logprobs(temperature)
         with self._network.taking(policy.backend):
-            return self._network.predict(batch).logprobs(temperature)
+            found = self._network(lambda network, batch: network.predict(batch).logprobs(temperature), batch)
+        if self._network.shards:
+            self._network.reshard()  # FSDP leaves the root gathered
+        return found
 
     @contextmanager
     def _without_adapter(self) -> Iterator[None]:

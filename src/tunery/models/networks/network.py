@@ -27,6 +27,7 @@ from tunery.models.loading.dropout import has_dropout
 from tunery.models.loading.locating import ModelRef
 from tunery.models.loading.pretrained import load_model, outline_of
 from tunery.models.loading.senses import sense_layers
+from tunery.models.loading.shards import Shards
 from tunery.models.networks.predictions import Predictions
 from tunery.models.recurrent.mixers import Walk, find_mixers, mixer_forwards, walking
 from tunery.models.recurrent.tree import Tree
@@ -64,6 +65,8 @@ class Network(nn.Module):
         self.graphs: PassGraphs | None = None
         self.refused: dict[str, str] = {}
         """The stages that the guard turned down, and why."""
+        self.shards: Shards | None = None
+        """Set before its weights are sharded, so that a reference can be sharded alike."""
         self.share_prefixes = True
         self.master_of: dict[nn.Parameter, torch.Tensor] = {}
         self.dropout = has_dropout(model)

@@ -27,6 +27,9 @@ class Weights:
 
     gathered_bytes = 0.0
     """What a pass takes beyond its activations, for weights that other processes hold."""
+    whole_bytes = 0.0
+    """What `gathered` takes, unless it goes `by_blocks`."""
+    by_blocks = False
 
     flat: torch.Tensor | None = None
     """All masters in one buffer, laid out as `gradient` is, where the device's optimizer gains by it."""
