@@ -85,7 +85,8 @@ class ReplicatedExecutor(Executor):
         # In runs, as a prompt's completions lie side by side.
         places = np.array_split(np.arange(len(items)), self.team.size)[self.team.rank]
         own = [items[place] for place in places.tolist()]
-        found = super().spread(function, own) if own else []
+        with self.weights.gathered():
+            found = super().spread(function, own) if own else []
         return [result for theirs in self.team.gather(found) for result in theirs]
 
     @contextmanager
@@ -98,10 +99,6 @@ class ShardedExecutor(ReplicatedExecutor):
     """Every pass gathers weights from all the processes, so all make the same number of passes."""
 
     weights: Any
-
-    def spread(self, function: Callable[[Sequence[U]], Sequence[T]], items: Sequence[U]) -> list[T]:
-        with self.weights.gathered():
-            return super().spread(function, items)
 
     def fitting(self, attempt: Callable[[], T]) -> T:
         """No second try: the others are part-way through the pass, and cannot be called back."""

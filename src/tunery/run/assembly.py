@@ -12,10 +12,11 @@ from tunery.loop.balancing import Balancing, find_routers
 from tunery.loop.distributed import ReplicatedExecutor, ShardedExecutor
 from tunery.loop.executor import Executor
 from tunery.loop.fixed import FixedExecutor, RecordedWeights
-from tunery.loop.plan import Plan, ceiling, weight_bytes
+from tunery.loop.plan import Plan
 from tunery.loop.steps import seed_step
 from tunery.methods.method import Learner
 from tunery.models.causality import refuse_unless_causal
+from tunery.models.loading.shards import Shards, building
 from tunery.models.networks.causal import CausalNetwork
 from tunery.models.networks.network import Network
 from tunery.models.weights.freezing import freeze
@@ -24,10 +25,8 @@ from tunery.run.job import Job
 from tunery.run.models import model_to_score, trainable_model
 from tunery.run.planning import capture_ahead, plan_and_climb, wants_compiling
 from tunery.run.seeing import show_images, sight
+from tunery.run.spreading import describe_sharding, shard_count
 from tunery.run.stages import Stages
-
-_MOST_FOR_WEIGHTS = 0.8
-"""Weights that take more of a device than this leave too little for activations, and are sharded."""
 
 
 def assemble(job: Job, device: Device, checkpoint: Path | None = None) -> Learner:
@@ -39,17 +38,18 @@ def assemble(job: Job, device: Device, checkpoint: Path | None = None) -> Learne
         )
     if job.balanced:
         _check_balancing(job, device)
-    sharded = team.size > 1 and _wants_sharding(job, device)
-    seed_step(recipe.seed, 0)
-    model = trainable_model(job, device, checkpoint, sharded)
-    network = job.network(model, device).train()
-    network.share_prefixes = recipe.share_prefixes
-    if job.balanced and isinstance(network, CausalNetwork):
-        network.trim = False  # the last tokens are routed too
-    freeze(model, recipe, sight(job))
-    show_images(job, network)
+    shards = Shards(device, count) if (count := shard_count(job, device)) > 1 else None
     sample = job.data.examples(1)
     weights: Weights
+    with building(shards):
+        network = _trainable_network(job, device, checkpoint, shards)
+        heads = sum(p.numel() for name, p in network.named_parameters() if not name.startswith("model."))
+        parameters, compiling = network.stock.num_parameters() + heads, wants_compiling(job, network)
+        if shards:
+            from tunery.models.sharding import ShardedWeights  # FSDP takes a second to import
+
+            objective = job.method.objective(job, network)  # first, as it may copy the network
+            weights = ShardedWeights(network)
     if device.fixed_shapes:
         fixed = _with_fixed_shapes(job, network, job.feed.largest(job.longest))
         notice(
@@ -57,23 +57,16 @@ def assemble(job: Job, device: Device, checkpoint: Path | None = None) -> Learne
             f"Plan: rows padded to {fixed.width:,} tokens, {fixed.plan.describe()}."
         )
         return Learner(fixed, job.method.objective(job, network))
-    heads = sum(p.numel() for name, p in network.named_parameters() if not name.startswith("model."))
-    parameters, compiling = network.stock.num_parameters() + heads, wants_compiling(job, network)
-    if sharded:
-        from tunery.models.sharding import ShardedWeights  # FSDP takes a second to import
-
-        objective = job.method.objective(job, network)  # first, as it may copy the network
-        weights = ShardedWeights(network)
-    else:
+    if not shards:
         weights = network.place()
     refuse_unless_causal(network, sample)
     # Shards would give each process its own verdict. The gradient at the tokens is the same on all.
-    stages = Stages(network, Weights(torch.nn.Module(), device) if sharded else weights, sample, compiling)
+    stages = Stages(network, Weights(torch.nn.Module(), device) if shards else weights, sample, compiling)
     stages.choose_backend(recipe.packing, recipe.dropout, recipe.max_length)
-    if not sharded:
+    if not shards:
         objective = job.method.objective(job, network)
     plan = plan_and_climb(job, stages, weights)
-    kind = ShardedExecutor if sharded else ReplicatedExecutor if team.size > 1 else Executor
+    kind = ShardedExecutor if shards else ReplicatedExecutor if team.size > 1 else Executor
     executor = kind(network, weights, plan)
     if job.balanced:
         executor.balancing = Balancing(network, recipe.balancing_loss)
@@ -81,12 +74,25 @@ def assemble(job: Job, device: Device, checkpoint: Path | None = None) -> Learne
         capture_ahead(job, executor)
     where = str(device)
     if team.size > 1:
-        where = f"{team.size} × {device}, {'sharded' if sharded else 'replicated'},"
+        where = f"{team.size} × {device}, {describe_sharding(count, team.size)},"
     notice(
         f"Training {weights.count:,} of {parameters:,} weights on {where} for {job.steps:,} steps.\n"
         f"Plan: {_layout(network)}, {plan.describe()}, about {size(plan.peak)} at the peak."
     )
     return Learner(executor, objective)
+
+
+def _trainable_network(job: Job, device: Device, checkpoint: Path | None, shards: Shards | None) -> Network:
+    recipe = job.recipe
+    seed_step(recipe.seed, 0)
+    model = trainable_model(job, device, checkpoint, shards.count if shards else 1)
+    network = job.network(model, device).train()
+    network.shards, network.share_prefixes = shards, recipe.share_prefixes
+    if job.balanced and isinstance(network, CausalNetwork):
+        network.trim = False  # the last tokens are routed too
+    freeze(model, recipe, sight(job))
+    show_images(job, network)
+    return network
 
 
 def _check_balancing(job: Job, device: Device) -> None:
@@ -114,25 +120,6 @@ def _layout(network: Network) -> str:
         return "padded"
     used = {"shared prefixes": network.sharing, "compiled": backend.compiled, "CUDA graphs": backend.captured}
     return ", ".join([f"no padding, {backend.name} attention", *filter(used.get, used)])
-
-
-def _wants_sharding(job: Job, device: Device) -> bool:
-    recipe = job.recipe
-    obstacles = {
-        f"--method {recipe.method}": not job.method.shardable,
-        "--quantize": recipe.quantize,
-        "--optimizer adamw8bit": recipe.optimizer == "adamw8bit",
-    }
-    obstacle = next((name for name, found in obstacles.items() if found), None)
-    if recipe.shard and obstacle:
-        raise SettingError(
-            f"shard: {obstacle} needs whole weights on every device. Leave out one of the two."
-        )
-    if recipe.shard is not None or obstacle:
-        return bool(recipe.shard)
-    room = ceiling(recipe, device) - device.used_memory()
-    needed = weight_bytes(job.outline.num_parameters(), recipe, device)
-    return any(device.team.gather(needed > _MOST_FOR_WEIGHTS * room))
 
 
 def assemble_for_scoring(job: Job, device: Device, checkpoint: Path | None) -> Learner:

@@ -28,9 +28,7 @@ _SAMPLED = 256
 """The examples of each source in which the template's tokens are looked for."""
 
 
-def trainable_model(
-    job: Job, device: Device, checkpoint: Path | None, shards: int = 1
-) -> PreTrainedModel:
+def trainable_model(job: Job, device: Device, checkpoint: Path | None, shards: int = 1) -> PreTrainedModel:
     recipe = job.recipe
     live = not isinstance(recipe.model, str)
     if live and device.team.size == 1:  # several all load the copy in the run folder, and so start alike
@@ -122,7 +120,9 @@ def _load(job: Job, ref: ModelRef, device: Device, shards: int) -> PreTrainedMod
         return auto_class.from_config(config, trust_remote_code=ref.trust_remote_code, dtype=torch.float32)
     dtype = device.dtype if recipe.lora else torch.float32
     four_bit = recipe.quantize or (recipe.lora and stays_in_4_bits(ref))
-    return replace(job, config=config).load(ref, dtype, four_bit=device if four_bit else None, mapped=shards == 1)
+    return replace(job, config=config).load(
+        ref, dtype, four_bit=device if four_bit else None, mapped=shards == 1
+    )
 
 
 def model_to_score(job: Job, device: Device, checkpoint: Path | None) -> PreTrainedModel:
