@@ -1,0 +1,52 @@
+"""Whether a run's weights are sharded, and over how many processes."""
+
+import torch
+
+from tunery.core.errors import SettingError
+from tunery.devices.device import Device
+from tunery.loop.plan import ceiling, weight_bytes
+from tunery.models.loading.quantized import stays_in_4_bits
+from tunery.run.job import Job
+
+_MOST_FOR_WEIGHTS = 0.8
+"""Weights that take more of a device than this leave too little for activations, and are sharded."""
+_MOST_FOR_SHARDS = 0.5
+"""If a machine's shards take no more of each device, weights need not cross the network."""
+
+
+def shard_count(job: Job, device: Device) -> int:
+    """The processes that hold one copy between them: each alone, those of a machine, or all."""
+    recipe, team = job.recipe, device.team
+    if team.size == 1 or recipe.shard is False:
+        return 1
+    if obstacle := _obstacle(job):
+        if recipe.shard:
+            raise SettingError(
+                f"shard: {obstacle} needs whole weights on every device. Leave out one of the two."
+            )
+        return 1
+    needed = weight_bytes(job.outline.num_parameters(), recipe, device)
+    room = min(team.gather(ceiling(recipe, device) - device.used_memory()))
+    if not recipe.shard and needed <= _MOST_FOR_WEIGHTS * room:
+        return 1
+    machine, *others = set(team.gather(team.neighbours))
+    return (
+        machine if machine > 1 and not others and needed / machine <= _MOST_FOR_SHARDS * room else team.size
+    )
+
+
+def _obstacle(job: Job) -> str | None:
+    recipe = job.recipe
+    four_bit = recipe.quantize or (recipe.lora and job.base and stays_in_4_bits(job.base.frozen))
+    obstacles = {
+        f"--method {recipe.method}": not job.method.shardable,
+        "4-bit LoRA before torch 2.13": four_bit and torch.__version__ < "2.13",
+        "--optimizer adamw8bit": recipe.optimizer == "adamw8bit",
+    }
+    return next((name for name, found in obstacles.items() if found), None)
+
+
+def describe_sharding(count: int, processes: int) -> str:
+    if count == 1:
+        return "replicated"
+    return "sharded" if count == processes else f"sharded within each of {processes // count} machines"
