@@ -11,11 +11,11 @@ from tunery.models.loading.pretrained import load_config
 from tunery.models.loading.quantized import is_stored_in_4_bits
 from tunery.models.networks.classifier import ClassifierNetwork
 from tunery.models.networks.network import LanguageNetwork, Network
-from tunery.run.assembly import wants_sharding
 from tunery.run.forecast.standins import AssumedStages, CountedWeights, frozen_bytes, hollow_network
 from tunery.run.forecast.timing import Clock, Size
 from tunery.run.job import Job
 from tunery.run.planning import climb, first_plan, wants_compiling
+from tunery.run.spreading import shard_count
 from tunery.run.workload import run_scale, some_steps
 from tunery.settings.model import Lora
 
@@ -61,7 +61,7 @@ class Estimator:
         """The steps of `assemble`, in its order."""
         recipe, device, stages = job.recipe, self.device, self.stages(job)
         network, device.held = stages.network, {"runtime": self.description.taken}
-        sharded = device.team.size > 1 and wants_sharding(job, device)
+        sharded = shard_count(job, device) > 1
         # The trainer's first, rough test, before it loads any weight.
         count = job.outline.num_parameters() // (device.team.size if sharded else 1)
         rough = device.used_memory() + weight_bytes(count, recipe, device, embedding_count(job.outline))
