@@ -1,6 +1,7 @@
 import os
 import subprocess
 import sys
+from types import SimpleNamespace
 
 import pytest
 import torch
@@ -44,6 +45,12 @@ def test_a_process_claims_only_its_own_visible_gpu(two_gpus):
     assert (device.torch, device.precision, two_gpus) == (torch.device("cuda:1"), "fp16", [1])
     with pytest.raises(SettingError, match="3 were asked for, and 2 cuda devices are visible"):
         on_every_process(print, "auto", 3)
+
+
+def test_several_processes_are_refused_on_windows(monkeypatch):
+    monkeypatch.setattr("tunery.devices.distributed.launch.sys", SimpleNamespace(platform="win32"))
+    with pytest.raises(SettingError, match=r"on Windows.*WSL"):
+        on_every_process(print, "cpu", 2)
 
 
 def test_the_cpu_is_obeyed_beside_a_gpu(two_gpus):
@@ -130,6 +137,7 @@ def test_processes_on_one_cpu_share_its_free_memory(monkeypatch):
 
 
 SLURM = {"SLURM_PROCID": "5", "SLURM_LOCALID": "1", "SLURM_NTASKS": "8", "SLURM_JOB_ID": "2"}
+STEP = "SLURM_STEP_NUM_TASKS"
 MASTER = {"MASTER_ADDR": "127.0.0.1", "MASTER_PORT": "7"}
 
 
@@ -140,12 +148,15 @@ MASTER = {"MASTER_ADDR": "127.0.0.1", "MASTER_PORT": "7"}
         ({"RANK": "0", "WORLD_SIZE": "1"}, None),
         (SLURM, None),  # a batch script, which is one process
         (SLURM | MASTER, None),
-        (SLURM | MASTER | {"SLURM_STEP_NUM_TASKS": "8"}, Place(5, 8, 1, "tcp://127.0.0.1:7")),
+        (SLURM | MASTER | {"SLURM_STEP_NUM_TASKS": "8"}, Place(5, 8, 1, ("127.0.0.1", 7), STEP)),
         (
             SLURM | {"SLURM_STEP_NUM_TASKS": "8", "SLURM_STEP_NODELIST": "gpu[03-05,09],big1"},
-            Place(5, 8, 1, "tcp://gpu03:20032"),
+            Place(5, 8, 1, ("gpu03", 20032), STEP),
         ),
-        (SLURM | MASTER | {"RANK": "3", "WORLD_SIZE": "4", "LOCAL_RANK": "0"}, Place(3, 4, 0, "env://")),
+        (
+            SLURM | MASTER | {"RANK": "3", "WORLD_SIZE": "4", "LOCAL_RANK": "0"},
+            Place(3, 4, 0, ("127.0.0.1", 7)),
+        ),
     ],
 )
 def test_a_launchers_variables_give_the_processs_place(environment, place):
