@@ -137,7 +137,9 @@ def _refuse_if_a_runs(target: Path) -> None:
 def _open(job: Job, folder: Path, exact: bool) -> Checkpoint:
     trust, empty = job.recipe.trust_remote_code, job.outline
     precision = "fp32"
-    if not (exact or has_parts(folder)) and 7 * empty.num_parameters() > host.free_memory():  # the model, and a 16-bit copy of it
+    if (
+        not (exact or has_parts(folder)) and 7 * empty.num_parameters() > host.free_memory()
+    ):  # the model, and a 16-bit copy of it
         warn("There is too little memory for float32, so the model is merged and compared in bfloat16.")
         precision = "bf16"
     if asks_bare(job) and has_own_template(job.tokenizer):

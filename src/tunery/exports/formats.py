@@ -122,7 +122,9 @@ class Merged(Format):
     def reload(self, stage: Path) -> Behaviour:
         source = self.checkpoint
         ref = locate(str(stage), None, source.ref.trust_remote_code)
-        model = load_model(ref, source.job.network.auto_class, DTYPES[source.precision], mapped=not source.paged)
+        model = load_model(
+            ref, source.job.network.auto_class, DTYPES[source.precision], mapped=not source.paged
+        )
         return source.probe.observe(model, load_tokenizer(ref), exported=True)
 
 

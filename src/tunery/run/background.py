@@ -8,6 +8,7 @@ import threading
 from collections.abc import Callable, Mapping
 from contextlib import ExitStack
 from datetime import timedelta
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -21,7 +22,6 @@ from tunery.loop.executor import Executor
 from tunery.models.weights.masters import holding
 from tunery.storage.damage import STATE, WEIGHTS
 from tunery.storage.models import carried_weights, own_weights, saving_model
-from tunery.storage.part_writer import PartWriter, write_parts
 from tunery.storage.staging import workspace
 from tunery.storage.state import is_sharded, sharded_tensors
 from tunery.storage.weights import conversions_of
@@ -30,16 +30,15 @@ from tunery.storage.weights import conversions_of
 class BackgroundSaves:
     """All processes call each method together. One checkpoint is written at a time."""
 
-    def __init__(self, executor: Executor, tokenizer: Tokenizer, base_digest: str | None, run: Path) -> None:
+    def __init__(self, executor: Executor, tokenizer: Tokenizer, base_digest: str | None) -> None:
         self._weights, self._team, self._model = executor.weights, executor.team, executor.network.model
         self._tokenizer, self._base_digest = tokenizer, base_digest
         self._thread: threading.Thread | None = None
         self._failure: str | None = None
-        self._refuse_unless_writable(run)
         # The threads' exchanges must not mix with those of training.
         self._group: Any = dist.new_group(backend="gloo", timeout=timedelta(days=1))
 
-    def _refuse_unless_writable(self, run: Path) -> None:
+    def refuse_unless_writable(self, run: Path) -> None:
         problem = None
         try:
             with workspace(run / "part"):
@@ -52,8 +51,10 @@ class BackgroundSaves:
                 "machines can write to, or --no-shard."
             )
 
-    def start(self, folder: Callable[[], Path], state: Mapping[str, Any], then: Callable[[], None]) -> None:
-        """Only the first process calls `folder`, and `then`, once the checkpoint has that name."""
+    def start(self, folder: Path, state: Mapping[str, Any], then: Callable[[], None]) -> None:
+        """Only the first process calls `then`, once the checkpoint is whole."""
+        from tunery.storage.part_writer import PartWriter  # its library takes a second to import
+
         model, adapter = self._model, hasattr(self._model, "peft_config")
         tensors = {f"{STATE}/{path}": tensor for path, tensor in sharded_tensors(state).items()}
         live = {} if adapter else model.state_dict()
@@ -63,10 +64,10 @@ class BackgroundSaves:
             with self._weights.in_float32() if adapter else holding(model, shapes):
                 if not adapter:
                     tensors |= self._own({name: live[name] for name in own_weights(model)})
-                stage = self._team.lead(lambda: self._open(stack, folder(), state, in_parts=not adapter))
+                stage = self._team.lead(lambda: self._open(stack, folder, state, in_parts=not adapter))
             saved, copying = threading.Event(), self._has_room_on_the_host(tensors)
             writer = PartWriter(stage, self._group, conversions_of(model), saved.set, copying)
-            arguments = (tensors, writer, stack.pop_all(), then)
+            arguments = (partial(writer.save, tensors), saved, stack.pop_all(), then)
             self._thread = threading.Thread(target=self._write, args=arguments, daemon=True)
             self._thread.start()
             self._weights.saved = saved
@@ -89,17 +90,17 @@ class BackgroundSaves:
         return self._weights.device.kind != "cpu" and 2 * share * self._team.neighbours < host.free_memory()
 
     def _write(
-        self, tensors: dict[str, torch.Tensor], writer: PartWriter, staging: ExitStack, then: Callable[[], None]
+        self, save: Callable[[], None], saved: threading.Event, staging: ExitStack, then: Callable[[], None]
     ) -> None:
         try:
             with staging:
-                write_parts(tensors, writer)
+                save()
             if self._team.leads:
                 then()
         except Exception as error:
             self._failure = str(error) if isinstance(error, TuneryError) else in_brief(error)
         finally:
-            writer.release()
+            saved.set()
 
     def is_over(self) -> bool:
         """Whether `wait` would return at once."""

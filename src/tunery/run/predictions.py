@@ -14,9 +14,9 @@ from tunery.evaluation.evaluator import Records
 from tunery.run.targets import Target
 from tunery.storage.folder import Run, as_json, is_run
 from tunery.storage.models import is_adapter
-from tunery.storage.weights import has_parts
 from tunery.storage.spreadsheet import write_csv
 from tunery.storage.staging import staged, sweep
+from tunery.storage.weights import has_parts
 
 Write = Callable[[Target, str, Records], None]
 """Takes the model that was scored, a set's name and some of its predictions."""
@@ -34,8 +34,13 @@ def destination(to: str | os.PathLike[str] | None, run: Run | None) -> Path:
 
 def refuse_inside_model(path: Path) -> None:
     for folder in (path, *path.parents):
-        holds_model = is_adapter(folder) or has_parts(folder) or (
-            (folder / "config.json").is_file() and any([*folder.glob("*.safetensors"), *folder.glob("*.bin")])
+        holds_model = (
+            is_adapter(folder)
+            or has_parts(folder)
+            or (
+                (folder / "config.json").is_file()
+                and any([*folder.glob("*.safetensors"), *folder.glob("*.bin")])
+            )
         )
         if holds_model and not is_run(folder):
             raise SettingError(

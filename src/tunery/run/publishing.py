@@ -109,7 +109,11 @@ def _check_room(job: Job, executor: Executor, folder: Path) -> None:
 
 def as_trained(job: Job, executor: Executor) -> Trained | None:
     """All processes call it. None on an XLA device, or where a quantized base is not what is saved."""
-    network, device, sharded = executor.network, executor.network.device, isinstance(executor, ShardedExecutor)
+    network, device, sharded = (
+        executor.network,
+        executor.network.device,
+        isinstance(executor, ShardedExecutor),
+    )
     rounded = job.recipe.quantize and not (job.base and is_stored_in_4_bits(job.base))
     if rounded or device.fixed_shapes or not (sharded or executor.team.leads):
         return None

@@ -5,6 +5,7 @@ import time
 from collections.abc import Sequence
 from contextlib import ExitStack, suppress
 from dataclasses import replace
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -14,11 +15,13 @@ from tunery.core.types import Event, Example, Stateful, Step
 from tunery.core.users_code import Interrupted
 from tunery.evaluation.best import Best
 from tunery.evaluation.evaluator import Evaluator
+from tunery.loop.distributed import ShardedExecutor
 from tunery.loop.steps import Prefetching, train_steps
 from tunery.methods.method import Learner
 from tunery.models.backends import PADDED
 from tunery.models.weights.finite import is_finite
 from tunery.models.weights.masters import empty
+from tunery.run.background import BackgroundSaves
 from tunery.run.callbacks import LatestEvaluation, ask, load_callbacks
 from tunery.run.checkpoints import keep_for_good, rotate
 from tunery.run.claiming import Anchor
@@ -41,7 +44,10 @@ _SECONDS_BETWEEN_SAVES = 600
 
 
 class Trainer:
-    """Every process takes each step here together. Only the first has observers and writes the folder."""
+    """Every process takes each step here together. Only the first has observers and writes the folder.
+
+    If the weights are sharded, each also writes its part of a checkpoint.
+    """
 
     def __init__(self, run: Run, job: Job, learner: Learner, evaluator: Evaluator) -> None:
         self.run, self.job, self.recipe, self.evaluator = run, job, job.recipe, evaluator
@@ -62,6 +68,12 @@ class Trainer:
         self.observers: list[Observer] = []
         self.display: Display | None = None
         self.latest = LatestEvaluation()
+        self.base_digest = job.base.frozen.digest if job.base else None
+        self.background: BackgroundSaves | None = None
+        self.writing = False
+        """Whether the checkpoint of `saved_step` is not yet known to be whole."""
+        self.kept = self.saved_step, self.best.state_dict()
+        """The last one that is, and the best as of then."""
 
     def restore(self, state: dict[str, Any], new_sets: bool = False) -> None:
         self.step = self.saved_step = state["step"]
@@ -71,6 +83,7 @@ class Trainer:
         if self.best.step and self.best.step not in self.team.lead(lambda: self.run.checkpoints):
             warn(f"The best checkpoint, of step {self.best.step}, is gone. The best is chosen from here on.")
             self.best.step, self.best.misses, self.evaluated_step = None, 0, -1
+        self.kept = self.saved_step, self.best.state_dict()
         self.new_sets, self.scored_step = new_sets, -1 if new_sets else self.evaluated_step
         # Free memory drifts. Cutting the steps as before keeps the rounding, and dropout, as before.
         plan, before = self.executor.plan, state["micro_batch_tokens"]
@@ -85,6 +98,10 @@ class Trainer:
         with self.signals, ExitStack() as stack:
             stack.push(self._close)
             self.team.lead(self._open)
+            if isinstance(self.executor, ShardedExecutor):
+                self.background = saves = BackgroundSaves(self.executor, self.job.tokenizer, self.base_digest)
+                stack.callback(lambda: self.signals.forced or saves.close())
+                saves.refuse_unless_writable(self.run.path)
             with suppress(OSError):  # the base may be a checkpoint of a run that is still training
                 stack.enter_context(held(Path(self.job.base.name if self.job.base else "", HANDLE)))
             try:
@@ -97,6 +114,7 @@ class Trainer:
                 self._stop(error)
                 raise
             self._save()
+            self._await_save()
             if not ended:
                 return
             trained = as_trained(self.job, self.executor) if self.best.step in (None, self.step) else None
@@ -123,6 +141,7 @@ class Trainer:
         if all(self.team.gather(at_rest)):
             try:
                 self._save()
+                self._await_save()
             except Exception as failure:
                 warn(f"Step {self.step} could not be saved. {in_brief(failure)}")
                 self.team.agreed = error
@@ -170,6 +189,8 @@ class Trainer:
         if samples := getattr(self.feed, "samples", None):
             self._record({"event": "samples", "set": "rollout", "samples": list(samples)})
             samples.clear()
+        if self.writing and self.background and self.background.is_over():
+            self._await_save()
         self._evaluate_if(self._is_due(self.recipe.eval.every))
         requests = self.team.lead(lambda: ask(self.callbacks, self.latest.added_to(step)))
         self._evaluate_if("evaluate" in requests)
@@ -209,11 +230,14 @@ class Trainer:
         if not wanted or not self.evaluator.sets or self.evaluated_step == self.step:
             return
         metrics = self._evaluate()
+        if self.best.name or self.step == self.saved_step:  # the best must be a checkpoint that is there
+            self._await_save()
         self.evaluated_step = self.step
         if self.step:
             self.best.update(self.step, metrics)
             if self.step == self.saved_step:  # as when a signal forced the checkpoint before this evaluation
                 self.team.lead(self._amend)
+                self.kept = self.step, self.best.state_dict()
             elif self.step == self.best.step:
                 self._save()
 
@@ -236,6 +260,8 @@ class Trainer:
         return self.run.path
 
     def _save(self) -> None:
+        if self.saved_step != self.step:
+            self._await_save()
         if self.saved_step == self.step:
             return
         if not all(self.team.gather(is_finite(self.executor.weights.pieces.values()))):
@@ -250,9 +276,36 @@ class Trainer:
             "micro_batch_tokens": self.executor.plan.micro_batch_tokens,
             **{name: part.state_dict() for name, part in self.stateful.items()},
         }
-        with self.executor.weights.in_float32():
-            self.team.lead(lambda: self._write(state))
+        if self.background:
+            folder = self.team.lead(lambda: checkpoint_path(self._folder(), self.step))
+            self.background.start(
+                folder, state, partial(rotate, self.run, self.recipe.save.keep, self.best.step)
+            )
+            self.writing = True
+        else:
+            with self.executor.weights.in_float32():
+                self.team.lead(lambda: self._write(state))
         self.saved_step, self.saved_at = self.step, time.monotonic()
+
+    def _await_save(self, may_fail: bool = True) -> None:
+        """If the one in the background has failed, the present step is saved in its place."""
+        if not (self.writing and self.background):
+            return
+        failure, step, self.writing = self.background.wait(), self.saved_step, False
+        if not failure:
+            self.kept = step, self.best.state_dict()
+            self.team.lead(lambda: self._announce(step))
+            return
+        self.saved_step, best = self.kept
+        if not may_fail:
+            raise StorageError(failure)
+        warn(f"Step {step} could not be saved, so step {self.step} is saved now. {failure}")
+        if self.best.step == step != self.step:
+            warn(f"Step {step} was the best so far. The best is chosen among the others.")
+            self.best.step = None
+            self.best.load_state_dict(best)
+        self._save()
+        self._await_save(may_fail=False)
 
     def _amend(self) -> None:
         changes = {"evaluated_step": self.step, "best": self.best.state_dict()}
@@ -260,11 +313,16 @@ class Trainer:
 
     def _write(self, state: dict[str, Any]) -> None:
         folder = checkpoint_path(self._folder(), self.step)
-        digest = self.job.base.frozen.digest if self.job.base else None
-        save_model(self.executor.network.model, self.job.tokenizer, folder, state, digest)
-        for observer in self.observers:
-            observer.saved(Saved(folder, self.step, self._epoch(self.step)))
+        save_model(self.executor.network.model, self.job.tokenizer, folder, state, self.base_digest)
+        self._announce(self.step)
         rotate(self.run, self.recipe.save.keep, self.best.step)
+
+    def _announce(self, step: int) -> None:
+        outline = self.job.outline if self.background else None
+        for observer in self.observers:
+            observer.saved(
+                Saved(checkpoint_path(self._folder(), step), step, self._epoch(step), outline=outline)
+            )
 
     def _let_go(self) -> None:
         """Merging an adapter loads the base again, so make room first."""

@@ -24,15 +24,6 @@ from tunery.storage.parts import Part
 from tunery.storage.tensor_files import TYPE_NAMES, chunks, write_header
 
 
-def write_parts(tensors: Mapping[str, torch.Tensor], writer: "PartWriter") -> None:
-    """Every process of the writer's group calls it. It returns when all have written, or raises on all."""
-    try:
-        planner = dcp.DefaultSavePlanner(flatten_state_dict=False)
-        dcp.save(dict(tensors), storage_writer=writer, planner=planner, process_group=writer.group)
-    except dcp.CheckpointException as error:
-        raise next(iter(error.failures.values()))[0] from None
-
-
 class PartWriter(dcp.StorageWriter):
     """The key `FOLDER/NAME` is the tensor NAME in that folder of `stage`.
 
@@ -48,9 +39,17 @@ class PartWriter(dcp.StorageWriter):
         release: Callable[[], None],
         copying: bool,
     ) -> None:
-        self.group, self.release = group, release
+        self._group, self._release = group, release
         self._stage, self._conversions, self._copying = stage, conversions, copying
         self._name = f"part-{group.rank():05}.safetensors"
+
+    def save(self, tensors: Mapping[str, torch.Tensor]) -> None:
+        """Every process of the group calls it. It returns when all have written, or raises on all."""
+        try:
+            planner = dcp.DefaultSavePlanner(flatten_state_dict=False)
+            dcp.save(dict(tensors), storage_writer=self, planner=planner, process_group=self._group)
+        except dcp.CheckpointException as error:
+            raise next(iter(error.failures.values()))[0] from None
 
     def write_data(self, plan: dcp.SavePlan, planner: dcp.SavePlanner) -> Future[list[WriteResult]]:
         folders: dict[str, dict[Any, torch.Tensor]] = defaultdict(dict)
@@ -60,13 +59,13 @@ class PartWriter(dcp.StorageWriter):
                 folder = item.index.fqn.partition("/")[0]
                 folders[folder][item.index] = tensor.to("cpu", copy=True) if self._copying else tensor
         if self._copying:
-            self.release()
+            self._release()
         results = []
         with ExitStack() as stack:
             files = [stack.enter_context((self._stage / name / self._name).open("wb")) for name in folders]
             for file, tensors in zip(files, folders.values(), strict=True):
                 results += self._write(file, tensors)
-            self.release()
+            self._release()
             for file in files:  # here, as the first process cannot flush another machine's cache
                 file.flush()
                 os.fsync(file.fileno())

@@ -27,8 +27,10 @@ from tunery.models.loading.locating import ModelRef, explained
 from tunery.models.loading.tensors import Stored, stored_tensors
 from tunery.models.loading.unloaded import unloaded_weights
 from tunery.models.loading.vocabulary import grow_vocabulary
-from tunery.storage.damage import STATE
+from tunery.storage.damage import STATE, WEIGHTS
 from tunery.storage.models import HEAD_CONFIG, PROCESSOR_FILES, Carried
+from tunery.storage.parts import read_parts
+from tunery.storage.weights import has_parts, use_conversions
 
 
 def load_config(ref: ModelRef) -> PreTrainedConfig:
@@ -148,6 +150,10 @@ def load_model(
             config.quantization_config = stored_as.settings | {"bnb_4bit_compute_dtype": compute}
         if stored is not None and not getattr(config, "quantization_config", None):
             model, found = _from_tensors(ref, kind, stored, given)
+        elif has_parts(Path(ref.name)):
+            parts = read_parts(Path(ref.name, WEIGHTS))
+            model, found = _from_tensors(ref, kind, stored := dict(parts.tensors), given)
+            use_conversions(model, parts.conversions)
         elif not mapped and (in_files := stored_tensors(ref)):
             model, found = _from_tensors(ref, kind, in_files, given)
         else:

@@ -1,12 +1,16 @@
 """The tensors in a model's files, by the names that they have there. None is read until it is indexed."""
 
 import json
+from pathlib import Path
 from typing import Any
 
 from safetensors import safe_open
 from torch import Tensor
 
 from tunery.models.loading.locating import ModelRef
+from tunery.storage.damage import WEIGHTS
+from tunery.storage.parts import read_parts
+from tunery.storage.weights import has_parts
 
 Stored = dict[str, Any]
 """`stored[name][...]` is a tensor."""
@@ -24,6 +28,8 @@ class _Unread:
 
 def stored_tensors(ref: ModelRef) -> Stored:
     """Empty if the weights are not in safetensors."""
+    if has_parts(Path(ref.name)):
+        return dict(read_parts(Path(ref.name, WEIGHTS)).tensors)
     names = ["model.safetensors"]
     if not ref.file(names[0]):
         index = ref.file("model.safetensors.index.json")

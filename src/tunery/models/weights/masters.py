@@ -35,7 +35,7 @@ class Weights:
     """All masters in one buffer, laid out as `gradient` is, where the device's optimizer gains by it."""
     _working: torch.Tensor | None = None
     saved: Event | None = None
-    """A save in the background sets it once it has read the masters and their moments. Then they may change."""
+    """A save in the background sets it once it has read the masters and their moments."""
 
     def __init__(self, module: nn.Module, device: Device, keep_float32: frozenset[str] = frozenset()) -> None:
         self.module, self.device = module, device
