@@ -137,7 +137,7 @@ def recipes(tiny, folder):
         "plain": plain | {"eval": {"data": data}} | EVERY_STEP,
         "lora": plain | {"lora": {"rank": 2}, "new_tokens": ["<new>"]} | EVERY_STEP,
         "classifier": plain | {"model": str(tiny("bert")), "data": labelled} | EVERY_STEP,
-    } | {kind: plain | {"model": str(save_published(folder / kind, kind))} | EVERY_STEP for kind in KINDS}
+    } | {kind: plain | {"model": str(save_published(folder / "models" / kind, kind))} | EVERY_STEP for kind in KINDS}
 
 
 @pytest.fixture(scope="module")
@@ -316,7 +316,7 @@ def test_every_command_takes_a_checkpoint_in_parts(together, alone, recipes, tmp
         assert main(["predict", step, "--data", data, "--to", f"{out}.jsonl", "--max-new-tokens", "2"]) == 0
         (scored,) = tunery.evaluate(run, checkpoint=2, to=tmp_path / "scores")
         later = train(Team(), **recipes["lora"] | {"model": step, "steps": 1}, out=out)
-        results.append([scored["metrics"]["chats/loss"], *losses(later)])
+        results.append([*scored["metrics"].values(), *losses(later)])
     assert results[0] == pytest.approx(results[1], rel=1e-4)
 
 
