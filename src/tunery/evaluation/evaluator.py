@@ -133,8 +133,8 @@ class Evaluator:
                 for key, tally in tallies.items():
                     if (full := f"{name}/{key}") in self.names:
                         event["metrics"][full] = tally.value()
-                        if intervals:
-                            event.setdefault("intervals", {})[full] = tally.interval()
+                        if interval := tally.interval():
+                            event.setdefault("intervals", {})[full] = interval
                         for detail, value in tally.details().items():
                             event.setdefault(detail, {})[name] = value
                 if samples.records:
@@ -229,15 +229,15 @@ class Evaluator:
             yield chunk
 
     def _chunk_size(self, executor: Executor) -> int:
-        size = executor.team.size * executor.network.device.micro_batch_tokens // 16
-        return -(-size // _CALL) * _CALL
+        return chunk_size(executor.team.size, executor.network.device.micro_batch_tokens)
 
     def _records(
         self, learner: Learner, name: str, inputs: list[list[int]], generates: bool, samples: "_Samples"
     ) -> dict[int, dict[str, Any]]:
         job, recipe, examples = self.job, self.job.recipe, self.sets[name]
         chunk = {index: examples[index] for indices in inputs for index in indices}
-        scores = learner.executor.map(learner.objective.records, list(map(self.scores.shown, chunk.values())))
+        shown = map(self.scores.shown, self.scores.answered(learner.executor, chunk))
+        scores = learner.executor.map(learner.objective.records, list(shown))
         records = {
             index: {"index": index, "source": name, **example.info.as_json(), **score}
             for (index, example), score in zip(chunk.items(), scores, strict=True)
@@ -272,6 +272,11 @@ class _Samples:
 
     def shown(self) -> Records:
         return [{key: r.get(key) for key in ("prompt", "answer", "reference")} for r in self.records.values()]
+
+
+def chunk_size(processes: int, micro_batch_tokens: int) -> int:
+    """The inputs that fill the devices."""
+    return math.ceil(processes * micro_batch_tokens / 16 / _CALL) * _CALL
 
 
 def _no_value(setting: str, metric: str, sets: Sequence[str]) -> SettingError:

@@ -1,16 +1,16 @@
 """A method names its parts. Each part is made from the resolved recipe."""
 
 import importlib
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from typing import Any, Generic, Protocol, Self, TypeVar
 
 import torch
-from transformers import PreTrainedConfig, PreTrainedModel
+from transformers import PreTrainedConfig
 
 from tunery.core.errors import SettingError
 from tunery.core.metric import Metric
-from tunery.core.types import Example, Feed, Ids, Lineage, Stateful, Tokenizer
+from tunery.core.types import Example, Feed, Ids, Lineage, PreTrainedModel, Stateful, Tokenizer
 from tunery.data.readers.base import Opened
 from tunery.data.store.feed import DataFeed
 from tunery.data.store.prepare import Encoder
@@ -22,12 +22,28 @@ from tunery.methods.rewards.rewards import Rewards
 from tunery.models.batch import Batch
 from tunery.models.loading.locating import ModelRef
 from tunery.models.networks.network import N, Network
+from tunery.models.networks.teacher import Teacher
 from tunery.sampling.generator import Sample
 from tunery.settings.methods import FAMILIES
 from tunery.settings.recipe import Recipe
 
 S = TypeVar("S", bound="ScoredObjective")
 Stores = Mapping[str, Store]
+
+
+@dataclass(frozen=True)
+class Companion:
+    """A frozen model that runs beside the one that trains, for `tunery plan` to count."""
+
+    name: str
+    ref: ModelRef | None = None
+    """None for a copy of the trained model, which under LoRA shares its weights."""
+    network: type[Network] | None = None
+    """If it is of another kind than the trained model."""
+    passes: float = 1
+    """Its forward passes over each example, or over each completion of a rollout."""
+    whole: bool = False
+    """Whether each process holds all of it even in a sharded run."""
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -42,11 +58,17 @@ class Resolved:
     tokenizer: Tokenizer
     network: type[Network]
     rewards: Rewards | None = None
+    teacher: Teacher | None = None
+    """Only while a learner is assembled, for its objective and the memory plan."""
     rows: Sequence[Opened] = ()
     eval_rows: Mapping[str, Opened] = field(default_factory=dict)
     asked: Recipe | None = None
     """A new run's recipe as the user gave it."""
     lineage: Lineage | None = None
+    companions: tuple[Companion, ...] = ()
+
+    def beside(self, *companions: Companion) -> Self:
+        return replace(self, companions=(*self.companions, *companions))
 
     def with_settings(self, **changes: object) -> Self:
         return replace(self, recipe=self.recipe.changed(**changes))
@@ -91,6 +113,8 @@ class Scores:
     temperature: float = 0.0
     shown: Callable[[Example], Example] = lambda example: example
     """An example as the model is given it."""
+    answered: Callable[[Executor, Mapping[int, Example]], Iterable[Example]] = lambda _, found: found.values()
+    """The examples to score, from some of a set's by index, if the model first has to answer them."""
 
 
 class FeedPlan(Generic[S]):
@@ -98,6 +122,11 @@ class FeedPlan(Generic[S]):
 
     def __init__(self, job: Resolved, data: DataFeed) -> None:
         self.job, self.data, self.steps_per_epoch = job, data, data.steps_per_epoch
+
+    @property
+    def generates(self) -> bool:
+        """Whether the model samples what it is trained on, so that no step is known ahead."""
+        return bool(self.job.rewards)
 
     def largest(self, example: Example) -> Example:
         """The most that an example of the data can grow to in training, for the memory plan."""
@@ -160,4 +189,4 @@ def against_reference(job: Resolved) -> Resolved:
             f"from_scratch: {job.recipe.method} holds the model close to the one it starts from, so it needs "
             "a trained one. Train with sft or text first, and give that run as --model."
         )
-    return without_dropout(job)
+    return without_dropout(job).beside(Companion("reference"))

@@ -5,13 +5,13 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property
 from pathlib import Path
+from typing import Any
 
 import numpy as np
-from transformers import PreTrainedModel
 
 from tunery.core.console import notice, warn
 from tunery.core.errors import SettingError, TuneryError
-from tunery.core.types import Example, Prompted
+from tunery.core.types import Example, PreTrainedModel, Prompted
 from tunery.data.images.album import StoredAlbum
 from tunery.data.images.finding import has_images
 from tunery.data.images.processor import find_processor
@@ -22,10 +22,12 @@ from tunery.data.store.prepare import prepare
 from tunery.data.store.store import Store
 from tunery.methods.method import FeedPlan, Resolved, Stores
 from tunery.models.networks.causal import CausalNetwork
+from tunery.run.finding_teacher import with_pinned_teacher
 from tunery.run.lineage import warn_of_other_framing
 from tunery.run.resolving import resolve, resolve_again
 from tunery.run.splitting import HeldOut, new_split, saved_split, warn_of_overlap
 from tunery.run.unused import warn_of_unused
+from tunery.settings.data import Source
 from tunery.settings.recipe import Recipe
 from tunery.storage.folder import Run, read_json
 
@@ -68,7 +70,7 @@ class Job(Resolved):
     def steps(self) -> int:
         return self.recipe.steps or math.ceil(round((self.recipe.epochs or 0) * self.feed.steps_per_epoch, 6))
 
-    @property
+    @cached_property
     def longest(self) -> Example:
         stores = self.stores["train"].values()
         return max((store[int(store.lengths().argmax())] for store in stores), key=lambda found: found.tokens)
@@ -84,7 +86,13 @@ def store_path(folder: Path, kind: str, number: int) -> Path:
     return folder / "examples" / f"{kind}-{number}.arrow"
 
 
+def store_numbers(record: Mapping[str, Any], kind: str) -> dict[str, int]:
+    """The sets of a run.json have their files in order, unless a resume has changed them."""
+    return record.get(f"{kind}_files", {name: number for number, name in enumerate(record["data"][kind])})
+
+
 def prepare_job(resolved: Resolved) -> Job:
+    resolved = with_pinned_teacher(resolved)
     train = {name: _store(resolved, rows) for name, rows in named(resolved.rows).items()}
     resolved = resolved.method.adapt(resolved, train)
     resolved.method.check(resolved, train)
@@ -107,8 +115,8 @@ def reopen_job(run: Run, recipe: Recipe) -> Job:
     record = read_json(run.path / "run.json")
     resolved = replace(resolve_again(run, recipe), lineage=record.get("lineage"))
     stores = {
-        kind: {name: Store(store_path(run.path, kind, number)) for number, name in enumerate(digests)}
-        for kind, digests in record["data"].items()
+        kind: {name: Store(store_path(run.path, kind, n)) for name, n in store_numbers(record, kind).items()}
+        for kind in record["data"]
     }
     resolved = resolved.method.adapt(resolved, stores["train"])
     return job_of(resolved, stores, saved_split(run, resolved, stores["train"]))
@@ -133,8 +141,8 @@ def named(sources: Sequence[Opened]) -> dict[str, Opened]:
     return found
 
 
-def prepare_eval(job: Resolved, sources: Mapping[str, Opened], train: Stores) -> Stores:
-    stores = {name: _store(job, rows, evaluation=True) for name, rows in sources.items()}
+def prepare_eval(job: Resolved, sources: Mapping[str, Opened], train: Stores, scored: bool = True) -> Stores:
+    stores = {name: _store(job, rows, evaluation=scored) for name, rows in sources.items()}
     for store in stores.values() if train else ():
         if all(store.account.text_pairs != trained.account.text_pairs for trained in train.values()):
             kind = "pairs" if store.account.text_pairs else "single texts"
@@ -143,7 +151,9 @@ def prepare_eval(job: Resolved, sources: Mapping[str, Opened], train: Stores) ->
 
 
 def _store(job: Resolved, rows: Opened, evaluation: bool = False) -> Store:
-    takes_images = issubclass(job.network, CausalNetwork) and not job.method.running_text
+    takes_images = issubclass(job.network, CausalNetwork) and not (
+        job.method.running_text or job.recipe.teacher
+    )
     if not takes_images and find_processor(job.tokenizer) and has_images(rows, _GLANCE):
         raise _unseen(job, rows.name)
     store = prepare(rows, job.method.encoder(job, rows, evaluation), bad_rows=job.recipe.bad_rows)
@@ -165,18 +175,24 @@ def check_rewards(job: Resolved, train: Stores) -> None:
         job.rewards.check(example.read(Prompted) for store in train.values() for example in store)
 
 
+def is_at_hand(source: Source) -> bool:
+    """Whether it is a live object, or a file or folder that is there."""
+    return not isinstance(source.path, str) or Path(source.path).exists()
+
+
 def warn_of_changed_data(job: Job) -> None:
     for source, store in zip(job.recipe.sources, job.stores["train"].values(), strict=True):
         try:
-            rows = open_source(source) if Path(source.path).exists() else None
+            rows = open_source(source) if is_at_hand(source) else None
             changed = rows and (
                 rows.digest() != store.account.digest or store.changed_images(list(map(str, rows.files)))
             )
         except (TuneryError, OSError):
             changed = True
         if changed:
+            name = source.path if isinstance(source.path, str) else store.name
             warn(
-                f"{source.path}{', or an image that it names,' * bool(store.account.images)} has changed "
+                f"{name}{', or an image that it names,' * bool(store.account.images)} has changed "
                 "since the run began. The run goes on with its own copy of the "
                 "old data; to train on the new, start a new run with this one as --model."
             )

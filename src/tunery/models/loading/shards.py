@@ -5,6 +5,7 @@ from contextlib import AbstractContextManager, nullcontext
 import torch.distributed as dist
 from torch.distributed.device_mesh import DeviceMesh, init_device_mesh
 
+from tunery.devices import host
 from tunery.devices.device import Device
 from tunery.models.loading.scattering import Scattering
 
@@ -14,6 +15,7 @@ class Shards:
 
     def __init__(self, device: Device, count: int) -> None:
         self.count, copies = count, device.team.size // count
+        host.return_large_blocks()
         if copies == 1:
             self.mesh = DeviceMesh.from_group(dist.group.WORLD, device.kind)  # type: ignore[arg-type]
         else:

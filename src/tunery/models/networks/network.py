@@ -8,12 +8,12 @@ from typing import Any, ClassVar, Self, TypeVar
 
 import numpy as np
 import torch
+import transformers
 from torch import nn
-from transformers import PreTrainedConfig, PreTrainedModel
-from transformers.modeling_layers import GradientCheckpointingLayer
+from transformers import PreTrainedConfig
 
 from tunery.core.images import image_keys
-from tunery.core.types import Example, Ids, T
+from tunery.core.types import Example, Ids, PreTrainedModel, T
 from tunery.devices.device import Device
 from tunery.models import attention
 from tunery.models.backends import PADDED, Backend, Varlen
@@ -53,6 +53,7 @@ class Network(nn.Module):
 
     def __init__(self, model: nn.Module, device: Device) -> None:
         super().__init__()
+        attention.register()
         self.model = model
         self.device = device
         self.backend = PADDED
@@ -78,7 +79,7 @@ class Network(nn.Module):
         """Set if the job has images."""
         self.senses = sense_layers(model)
         """The image and audio layers. They keep their own code on every backend."""
-        blocks = [m for m in model.modules() if isinstance(m, GradientCheckpointingLayer)]
+        blocks = [m for m in model.modules() if isinstance(m, transformers.GradientCheckpointingLayer)]
         self.blocks: list[Any] = [block for block in blocks if block not in self.senses]
         self._tower_blocks: list[Any] = [block for block in blocks if block in self.senses]
         self.rope = Rope(self.stock, self.blocks)
@@ -121,9 +122,11 @@ class Network(nn.Module):
         if model.base_model is not model:
             return model.base_model
         embeddings = model.get_input_embeddings()
-        return [m for m in model.modules() if isinstance(m, PreTrainedModel) and embeddings in m.modules()][
-            -1
-        ]
+        return [
+            m
+            for m in model.modules()
+            if isinstance(m, transformers.PreTrainedModel) and embeddings in m.modules()
+        ][-1]
 
     @property
     def float32_layers(self) -> frozenset[str]:
