@@ -44,13 +44,13 @@ class ShardedWeights(Weights):
         for name, piece in self.pieces.items():
             self.masters[name].grad = None if piece.grad is None else self._spread(name, piece.grad)
 
-    def sum_gradient(self) -> None:
-        """FSDP has summed it, in each backward pass."""
-
     def gradient_norm(self) -> torch.Tensor:
         square = super().gradient_norm().square()
         dist.all_reduce(square, group=self.shards.group)
         return square.sqrt()
+
+    def for_saving(self, name: str, piece: torch.Tensor) -> torch.Tensor:
+        return self._spread(name, piece)
 
     def whole(self, name: str, piece: torch.Tensor) -> torch.Tensor:
         return self._collect(self._spread(name, piece))

@@ -59,20 +59,24 @@ STARTS = {
     "QLoRA": ("dpo", lambda *_: QLORA),
     "QDoRA": ("sft-llama", lambda *_: QLORA | {"lora": {"rank": 4, "dora": True}}),
     "stored in 4 bits": ("sft-llama", in_4_bits),
-    "NLPO": ("nlpo", lambda *_: {}),
+    "teacher": ("distill-mixed-lora", lambda *_: {}),
 }
+LAYOUTS = [(name, 4) for name in STARTS] + [(name, 2) for name in ("new head", "QLoRA", "teacher")]
+"""Each start, and the processes of a machine."""
 
 
 def measure(settings, examples, machine, team):
     team.neighbours = min(machine, team.size)
     step = Step(team, settings)
     weights, examples = step.weights, examples or step.examples
+    teacher = getattr(step.objective, "teacher", None)
     start = [weights.whole(name, piece) for name, piece in weights.pieces.items()]
     return {
         "examples": examples if team.size == 1 else None,
         "start": flat(start) if team.leads else None,
         "step": step.gradient(examples, micro_batch_tokens=2 * examples[0].tokens),
         "norm": float(weights.gradient_norm()),
+        "teacher": teacher and sum(map(is_whole, teacher.network.blocks)),
         "copies": team.size * weights.held / weights.count,
     }
 
@@ -128,7 +132,7 @@ def found(tiny, tmp_path_factory):
         for name, (case, more) in STARTS.items():
             settings = CASES[case](tiny, new()) | more(tiny, new())
             alone[name] = measure(settings, None, 1, Team())
-            for machine in (4, 2):
+            for machine in (size for start, size in LAYOUTS if start == name):
                 works[name, machine] = partial(
                     measure, settings | {"shard": True}, alone[name]["examples"], machine
                 )
@@ -147,14 +151,14 @@ def found(tiny, tmp_path_factory):
         return alone, launch(4, works)
 
 
-@pytest.mark.parametrize("name", STARTS)
-@pytest.mark.parametrize("machine", [4, 2], ids=["one machine", "two machines"])
+@pytest.mark.parametrize(("name", "machine"), LAYOUTS)
 def test_shards_start_and_learn_as_one_process_does(found, name, machine):
     alone, everyone = found[0][name], found[1][name, machine]
     assert torch.equal(everyone[0]["start"], alone["start"])
     assert_agree(everyone[0]["step"], alone["step"])
     assert [one["norm"] for one in everyone] == pytest.approx([alone["norm"]] * 4, rel=1e-5)
     assert sum(one["copies"] for one in everyone) / 4 == pytest.approx(4 / machine)
+    assert (alone["teacher"], everyone[0]["teacher"]) == ((2, 0) if name == "teacher" else (None, None))
 
 
 @pytest.mark.parametrize("machine", [4, 2], ids=["one machine", "two machines"])

@@ -4,10 +4,10 @@ from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from functools import partial
 from itertools import accumulate
+from threading import Event
 from typing import Any
 
 import torch
-import torch.distributed as dist
 from torch import nn
 from torch._utils import _flatten_dense_tensors, _unflatten_dense_tensors
 
@@ -34,6 +34,8 @@ class Weights:
     flat: torch.Tensor | None = None
     """All masters in one buffer, laid out as `gradient` is, where the device's optimizer gains by it."""
     _working: torch.Tensor | None = None
+    saved: Event | None = None
+    """A save in the background sets it once it has read the masters and their moments."""
 
     def __init__(self, module: nn.Module, device: Device, keep_float32: frozenset[str] = frozenset()) -> None:
         self.module, self.device = module, device
@@ -84,7 +86,7 @@ class Weights:
         self.held = sum(piece.numel() for piece in self.pieces.values())
         names = sorted(self.pieces, key=lambda name: self.pieces[name].ndim > 1)
         starts = [0, *accumulate(round_up(self.pieces[name].numel(), _ALIGNMENT) for name in names)]
-        self._starts, self.length = dict(zip(names, starts, strict=False)), round_up(starts[-1], _ROW)
+        self.starts, self.length = dict(zip(names, starts, strict=False)), round_up(starts[-1], _ROW)
         self.first_matrix = starts[sum(piece.ndim <= 1 for piece in self.pieces.values())]
         """In a flat buffer, the vectors come first and then the matrices, which decay."""
         self.gradient = torch.empty(0, _ROW, device=self.device.torch)
@@ -99,7 +101,7 @@ class Weights:
 
     def view(self, buffer: torch.Tensor, name: str) -> torch.Tensor:
         """A piece's part of a flat buffer."""
-        start, piece = self._starts[name], self.pieces[name]
+        start, piece = self.starts[name], self.pieces[name]
         return buffer.view(-1)[start : start + piece.numel()].view(piece.shape)
 
     def zero_gradient(self) -> None:
@@ -137,18 +139,18 @@ class Weights:
             wide = _unflatten_dense_tensors(_flatten_dense_tensors(small).float(), small)
             torch._foreach_add_(totals, wide)
 
-    def sum_gradient(self) -> None:
-        """Over the processes."""
-        dist.all_reduce(self.gradient)
-
     def gradient_norm(self) -> torch.Tensor:
         return self.gradient.norm(dim=1).norm()  # in two stages: one long float32 sum loses digits
 
     def divide_gradient(self, divisor: torch.Tensor) -> None:
         self.gradient.div_(divisor)
 
+    def for_saving(self, name: str, piece: torch.Tensor) -> torch.Tensor:
+        """This process's part of something shaped like a master, with its place in the whole."""
+        return piece
+
     def whole(self, name: str, piece: torch.Tensor) -> torch.Tensor:
-        """For saving: from each process's part of something shaped like a master, to all of it."""
+        """From each process's part of something shaped like a master, to all of it."""
         return piece
 
     def piece(self, name: str, whole: torch.Tensor) -> torch.Tensor:
