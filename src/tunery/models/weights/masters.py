@@ -94,10 +94,12 @@ class Weights:
         self._attached: list[bool] | None = None
 
     def _in_transit(self, root: int, blocks: list[int]) -> float:
-        """If sharded, the root and two blocks are gathered at a time, each with its gradient and a buffer."""
+        """If sharded, the most that a backward pass has gathered: at a block, or at its end, for the root."""
         trained = self.count / sum(p.numel() for p in self.module.parameters())
-        width = self.device.dtype.itemsize
-        return (root + 2 * max(blocks, default=0)) * (2 * width + trained * (width + 4))
+        width, block = self.device.dtype.itemsize, max(blocks, default=0)
+        # A block and the next, which passes through a buffer; its gradient; two float32 ones being summed.
+        at_a_block = root * width * (1 + trained) + block * (3 * width + trained * (width + 8))
+        return max(at_a_block, root * (2 * width + trained * 4) + block * trained * 4)
 
     def view(self, buffer: torch.Tensor, name: str) -> torch.Tensor:
         """A piece's part of a flat buffer."""
