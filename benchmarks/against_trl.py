@@ -1,4 +1,4 @@
-"""What the GRPO and DPO benchmarks share. Each gives `recipe(job)` and `trl_trainer(job, model, args)`."""
+"""What the benchmarks against TRL share. Each gives `recipe(job)` and `trl_trainer(job, model, args)`."""
 
 import argparse
 import json
@@ -61,7 +61,7 @@ def run_trl(
 def main(script: str, parser: argparse.ArgumentParser, unit: str, recipe, trl_trainer) -> None:
     """`parser` has the job's own options, `--batch-size` and `--micro-batches` among them."""
     parser.add_argument("--model", default=MODEL)
-    parser.add_argument("--steps", type=int, default=4)
+    parser.add_argument("--steps", type=int, default=parser.get_default("steps") or 4)
     parser.add_argument("--attention", nargs="+", default=["sdpa", "eager"], help="for TRL to try")
     parser.add_argument("--side", type=json.loads, help=argparse.SUPPRESS)
     job = vars(parser.parse_args())

@@ -39,7 +39,7 @@ def show(found: dict[str, Any]) -> None:
     row("Peak on each" if found["devices"] > 1 else "Peak", lambda way: size(way["peak_bytes"]), "bold")
     parts("memory", lambda way, value: size(value))
     if found["devices"] > 1:
-        row("Sharded", lambda way: "yes" if way["sharded"] else "no")
+        row("Sharded", lambda way: f"over {way['shards']}" if way["sharded"] else "no")
     row("Tokens in a pass", lambda way: f"{way['micro_batch_tokens']:,}" * way["fits"])
     row("Checkpointed layers", _checkpointed)
     row("Time", lambda way: _span(*way["seconds_range"]) * way["fits"], "bold")
@@ -48,6 +48,7 @@ def show(found: dict[str, Any]) -> None:
     output.print(table, soft_wrap=False)
 
     lines = [f"No {name}: {way['refused']}" for name, way in found["ways"].items() if name not in ways]
+    lines += filter(None, [found["gathering"]])
     lines += ["", _verdict(found, ways), "The time rests on:", *(f"  {one}" for one in found["rests_on"])]
     output.print(printable("\n".join(lines)))
 

@@ -2,9 +2,9 @@
 
 import os
 from dataclasses import asdict
-from pathlib import Path
 from typing import Any
 
+from tunery.compat.reading import read_settings
 from tunery.core.console import silenced
 from tunery.core.errors import SettingError, TuneryError
 from tunery.devices.accelerators import open_device
@@ -14,8 +14,7 @@ from tunery.evaluation.evaluator import Evaluator
 from tunery.models.loading.quantized import is_stored_in_4_bits
 from tunery.run.forecast.estimate import Estimator, count_tokens
 from tunery.run.job import Job, new_job
-from tunery.run.workload import writes_its_examples
-from tunery.settings.loading import make_recipe, merge, read_yaml
+from tunery.settings.loading import make_recipe
 from tunery.settings.model import Lora
 from tunery.settings.recipe import Recipe
 
@@ -27,7 +26,7 @@ def plan(
 
     tunery.plan(model="HuggingFaceTB/SmolLM2-135M-Instruct", data="chats.jsonl", on="L4")["fits"]
     """
-    asked = make_recipe(merge(read_yaml(Path(recipe)) if recipe else {}, settings))
+    asked = make_recipe(read_settings(recipe, settings))
     gpu, count = (None, asked.devices) if on is None else find_gpus(str(on), asked.devices)
     if count != asked.devices:
         asked = asked.changed(devices=count)
@@ -108,7 +107,7 @@ def _grounds(job: Job, devices: Description) -> list[str]:
     grounds = [f"Matmuls at {flops} and memory at {rates.memory / 1e9:.0f} GB/s on each device, {source}."]
     if devices.count > 1:
         grounds.append(f"{rates.link / 1e9:.0f} GB/s between devices, which is assumed.")
-    if writes_its_examples(job) or job.recipe.eval.metrics:
+    if job.feed.generates or job.recipe.eval.metrics:
         grounds.append(
             f"Answers of {job.recipe.max_new_tokens} tokens; at the low end, of a quarter of that."
         )

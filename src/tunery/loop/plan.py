@@ -17,6 +17,7 @@ from tunery.loop.splitting import example_tokens
 from tunery.models.backends import Varlen
 from tunery.models.batch import grow_tree
 from tunery.models.networks.network import LanguageNetwork, Network
+from tunery.models.networks.teacher import Teacher
 from tunery.models.weights.masters import Weights
 from tunery.sampling.cache import token_bytes
 from tunery.settings.recipe import Recipe
@@ -190,6 +191,7 @@ def make_plan(
     saved: Saved,
     sample: Sequence[Example],
     longest: Example,
+    teacher: Teacher | None = None,
 ) -> Plan:
     """`sample` is one step's examples. It reads only shapes and the device's account of its memory."""
     device, config = network.device, network.stock.config.get_text_config()
@@ -213,6 +215,9 @@ def make_plan(
         other_bytes = 2.0 * hidden * stream
         trained = getattr(network.stock.get_output_embeddings(), "weight", torch.empty(0)).requires_grad
         scratch += backend.head_bytes(device, max(targets, tokens) * logits, trained)
+    if teacher:  # its weights are among what is in use
+        scratch = max(scratch, teacher.head.most_bytes(step_tokens * vocabulary, trained=not recipe.lora))
+        other_bytes += teacher.token_bytes
     weights.zero_gradient()  # so that the gradient is among what is in use
     device.release_memory()
     optimizer = _state_bytes(weights.held, _trained_embeddings(network, weights), recipe)

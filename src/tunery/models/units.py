@@ -2,10 +2,12 @@
 
 import warnings
 from collections import Counter
+from collections.abc import Sequence
 from typing import Any
 
 import torch
-from torch import nn
+import torch.distributed as dist
+from torch import Tensor, nn
 from torch.distributed.fsdp import MixedPrecisionPolicy, fully_shard
 from torch.distributed.tensor import DTensor
 
@@ -60,6 +62,31 @@ def _shard_unit(unit: nn.Module, shards: Shards, device: torch.device, dtype: to
     # The loop has divided by the step's count, so gradients are summed and not averaged.
     sharded.set_gradient_divide_factor(1.0)
     sharded.set_force_sum_reduction_for_comms(True)
+    if device.type == "cpu":
+        sharded.set_custom_all_gather(_GatherInPlace())
+        sharded.set_custom_reduce_scatter(_SumInPlace())
+
+
+class _InPlace:
+    """gloo's own exchanges work on a second copy of their buffer."""
+
+    def allocate(self, size: Sequence[int], *, dtype: torch.dtype, device: torch.device) -> Tensor:
+        return torch.empty(size, dtype=dtype, device=device)
+
+
+class _GatherInPlace(_InPlace):
+    def __call__(self, output_tensor: Tensor, group: dist.ProcessGroup, **_: object) -> None:
+        """FSDP has put this process's shards in their place."""
+        for rank, place in enumerate(output_tensor.chunk(group.size())):
+            dist.broadcast(place, group=group, group_src=rank)
+
+
+class _SumInPlace(_InPlace):
+    def __call__(
+        self, output_tensor: Tensor, input_tensor: Tensor, group: dist.ProcessGroup, **_: object
+    ) -> None:
+        dist.all_reduce(input_tensor, group=group)
+        output_tensor.copy_(input_tensor.chunk(group.size())[group.rank()])
 
 
 def _refuse_unshardable(network: Network, in_float32: list[nn.Module]) -> None:

@@ -23,10 +23,11 @@ from tunery.models.weights.freezing import freeze
 from tunery.models.weights.masters import Weights
 from tunery.run.job import Job
 from tunery.run.models import model_to_score, trainable_model
-from tunery.run.planning import capture_ahead, plan_and_climb, wants_compiling
+from tunery.run.planning import capture_ahead, describe_gathering, plan_and_climb, wants_compiling
 from tunery.run.seeing import show_images, sight
 from tunery.run.spreading import describe_sharding, shard_count
 from tunery.run.stages import Stages
+from tunery.run.teaching import with_teacher
 
 
 def assemble(job: Job, device: Device, checkpoint: Path | None = None) -> Learner:
@@ -39,6 +40,7 @@ def assemble(job: Job, device: Device, checkpoint: Path | None = None) -> Learne
     if job.balanced:
         _check_balancing(job, device)
     shards = Shards(device, count) if (count := shard_count(job, device)) > 1 else None
+    job = with_teacher(job, device, shards)  # first, so that all that follows counts its memory
     sample = job.data.examples(1)
     weights: Weights
     with building(shards):
@@ -79,6 +81,8 @@ def assemble(job: Job, device: Device, checkpoint: Path | None = None) -> Learne
         f"Training {weights.count:,} of {parameters:,} weights on {where} for {job.steps:,} steps.\n"
         f"Plan: {_layout(network)}, {plan.describe()}, about {size(plan.peak)} at the peak."
     )
+    if gathering := describe_gathering(job, weights):
+        notice(gathering)
     return Learner(executor, objective)
 
 
@@ -124,7 +128,7 @@ def _layout(network: Network) -> str:
 
 def assemble_for_scoring(job: Job, device: Device, checkpoint: Path | None) -> Learner:
     """Only to evaluate. Without a `checkpoint`, it is the model that the job starts from."""
-    recipe = job.recipe
+    job, recipe = with_teacher(job, device), job.recipe
     seed_step(recipe.seed, 0)  # a new head starts as it did in training
     network = job.network(model_to_score(job, device, checkpoint).requires_grad_(False), device).eval()
     network.share_prefixes = recipe.share_prefixes

@@ -98,7 +98,7 @@ def _untrained(job: Job, model: PreTrainedModel, trained: set[int]) -> list[int]
     used = {
         token for example in examples for part in example.parts for token in part.ids[part.ids >= 0].tolist()
     }
-    if job.rewards:  # a prompt need not hold the token that ends its answer
+    if job.rewards or job.recipe.teacher:  # a prompt need not hold the token that ends its answer
         used.update(eos_ids(model))
     if found := untrained_tokens(model, used - trained, list(job.tokenizer.added_tokens_decoder)):
         names = ", ".join(job.tokenizer.convert_ids_to_tokens(found[:10]))

@@ -5,7 +5,10 @@ import torch
 from tunery.core.errors import SettingError
 from tunery.devices.device import Device
 from tunery.loop.plan import ceiling, weight_bytes
-from tunery.models.loading.quantized import stays_in_4_bits
+from tunery.methods.method import Companion
+from tunery.models.loading.pretrained import load_config
+from tunery.models.loading.quantized import is_stored_in_4_bits, stays_in_4_bits
+from tunery.run.forecast.standins import frozen_bytes
 from tunery.run.job import Job
 
 _MOST_FOR_WEIGHTS = 0.8
@@ -26,13 +29,21 @@ def shard_count(job: Job, device: Device) -> int:
             )
         return 1
     needed = weight_bytes(job.outline.num_parameters(), recipe, device)
+    needed += sum(companion_bytes(job, one, device) for one in job.companions if not one.whole)
     room = min(team.gather(ceiling(recipe, device) - device.used_memory()))
     if not recipe.shard and needed <= _MOST_FOR_WEIGHTS * room:
         return 1
     machine, *others = set(team.gather(team.neighbours))
-    return (
-        machine if machine > 1 and not others and needed / machine <= _MOST_FOR_SHARDS * room else team.size
-    )
+    alike = machine > 1 and not others and team.size % machine == 0
+    return machine if alike and needed / machine <= _MOST_FOR_SHARDS * room else team.size
+
+
+def companion_bytes(job: Job, companion: Companion, device: Device) -> float:
+    ref, width = companion.ref, device.dtype.itemsize
+    if ref is None:
+        return 0 if job.recipe.lora else width * job.outline.num_parameters()
+    model = (companion.network or job.network).outline(load_config(ref), ref.trust_remote_code)
+    return frozen_bytes(model, {*model.parameters()}, width, is_stored_in_4_bits(ref))
 
 
 def _obstacle(job: Job) -> str | None:

@@ -158,7 +158,7 @@ class Trainer:
         if self.new_sets:
             self._score()
         feed = self.feed
-        if not self.recipe.rewards:
+        if not self.job.feed.generates:
             feed = Prefetching(feed, self.executor, self.job.steps)
         steps = train_steps(
             feed,

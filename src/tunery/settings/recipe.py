@@ -13,6 +13,7 @@ from pydantic import (
 
 from tunery.settings.base import Fraction, Function, Many, Section, Text
 from tunery.settings.data import Data, Reading, Source
+from tunery.settings.distill import Teaching
 from tunery.settings.evaluating import Evaluating, Every, Generating
 from tunery.settings.hardware import Hardware
 from tunery.settings.methods import MethodName
@@ -56,7 +57,7 @@ class Destination(Section):
         return self
 
 
-class Training(Destination, Data, ModelSource):
+class Training(Teaching, Destination, Data, ModelSource):
     method: Always[OfModel[MethodName | None]] = None
     """What kind of training. Default: chosen from the data."""
 

@@ -69,7 +69,7 @@ def _resolve(algorithm: Algorithm, job: Resolved) -> Resolved:
     rollout = given.changed(size=size, group=group, passes=given.passes or algorithm.passes)
     job = against_reference(job.with_settings(rollout=rollout))
     if algorithm.mask:  # it runs when a rollout is measured, and in each pass over it
-        job = job.beside(Companion("mask policy", passes=1 + (rollout.passes or 1)))
+        job = job.beside(Companion("mask policy", passes=1 + (rollout.passes or 1), whole=True))
     if algorithm.snapshot:  # each iteration differentiates twice
         job = job.beside(Companion("old policy", passes=9 * recipe.trpo.iterations * (rollout.passes or 1)))
     Schedule(rollout, recipe)  # it refuses sizes that do not divide

@@ -66,11 +66,11 @@ def frozen_bytes(model: PreTrainedModel, weights: set[nn.Parameter], width: int,
 class CountedWeights(Weights):
     """They are entered in the device's ledger, and not placed."""
 
-    def __init__(self, network: Network, device: DescribedDevice, four_bit: bool, sharded: bool) -> None:
+    def __init__(self, network: Network, device: DescribedDevice, four_bit: bool, shares: int) -> None:
         self.module, self.device = network, device
         self.parameters = {name: p for name, p in network.named_parameters() if p.requires_grad}
         self.count, width = sum(p.numel() for p in self.parameters.values()), device.dtype.itemsize
-        shares = device.team.size if sharded else 1
+        sharded = shares > 1
         self.held = self.count // shares
         frozen = {p for p in network.parameters() if not p.requires_grad}
         working = width if width < 4 and not sharded else 0  # shards are cast as they are gathered
@@ -81,6 +81,7 @@ class CountedWeights(Weights):
             blocks = [sum(p.numel() for p in block.parameters()) for block in network.blocks]
             root = max(0, sum(p.numel() for p in network.parameters()) - sum(blocks))
             self.gathered_bytes = self._in_transit(root, blocks)
+            self.whole_bytes = frozen_bytes(network.stock, {*network.parameters()}, width, four_bit)
 
     def zero_gradient(self) -> None:
         pass

@@ -18,7 +18,7 @@ from tunery.models.weights.masters import Weights
 from tunery.run.forecast.images import tower_flops
 from tunery.run.job import Job
 from tunery.run.planning import decoded_rows
-from tunery.run.workload import passes_of, run_scale, some_steps, writes_its_examples
+from tunery.run.workload import passes_of, run_scale, some_steps
 from tunery.sampling.cache import token_bytes
 
 _EXAMPLES = 256
@@ -108,7 +108,7 @@ class Clock:
         found = {"start": self._start(), "training": run_scale(job, steps) * sum(map(self._step, steps))}
         if flops := tower_flops(job, steps):
             found["images"] = flops / self.rates.flops / self.network.device.team.size
-        if writes_its_examples(job):
+        if job.feed.generates:
             size = recipe.rollout.size or recipe.batch_size
             rollouts = math.ceil(job.steps / (self._reuse * math.ceil(size / recipe.batch_size)))
             sampling = self._sampling(
@@ -147,7 +147,7 @@ class Clock:
     @property
     def _reuse(self) -> int:
         """How often an example is trained on, for once that the companions read it."""
-        return self.job.recipe.rollout.passes or 1 if writes_its_examples(self.job) else 1
+        return self.job.recipe.rollout.passes or 1 if self.job.feed.generates else 1
 
     def _times(self, every: int | str | None) -> int:
         period = self.job.feed.steps_per_epoch if isinstance(every, str) else every
@@ -174,7 +174,7 @@ class Clock:
         width, seconds = device.dtype.itemsize, 0.0
         rollout = self.job.recipe.rollout
         # Unless a rollout is one step, the policy reads it once as it was when it sampled.
-        measured = writes_its_examples(self.job) and (self._reuse, rollout.size) != (1, len(examples))
+        measured = bool(self.job.rewards) and (self._reuse, rollout.size) != (1, len(examples))
         for batch in passes_of(self.network, examples, self.plan):
             again = self.plan.checkpointed(batch.size) / max(1, self.plan.layers)
             body = (2 + again) * size.body + size.trained
@@ -218,7 +218,7 @@ class Clock:
         some = [examples[at] for at in range(0, len(examples), math.ceil(len(examples) / _EXAMPLES))]
         batches = passes_of(self.network, some, self.plan)
         seconds = sum(self._forward(batch, self._size) for batch in batches)
-        seconds += 0 if writes_its_examples(job) else sum(map(self._companions, batches))
+        seconds += 0 if job.feed.generates else sum(map(self._companions, batches))
         seconds *= len(examples) / len(some)
         if not job.method.scores(job).answer_text or all(example.prompt is None for example in some):
             return seconds
