@@ -93,4 +93,4 @@ def use_conversions(model: PreTrainedModel, conversions: list[str] | None) -> No
 
 
 def _describe(rule: Any) -> str:
-    return f"{rule.scope_prefix or ''}:{'|'.join(rule._original_source_patterns)}"
+    return f"{rule.scope_prefix or ''}:{'|'.join(rule.source_patterns)}"

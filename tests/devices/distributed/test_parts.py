@@ -137,7 +137,10 @@ def recipes(tiny, folder):
         "plain": plain | {"eval": {"data": data}} | EVERY_STEP,
         "lora": plain | {"lora": {"rank": 2}, "new_tokens": ["<new>"]} | EVERY_STEP,
         "classifier": plain | {"model": str(tiny("bert")), "data": labelled} | EVERY_STEP,
-    } | {kind: plain | {"model": str(save_published(folder / "models" / kind, kind))} | EVERY_STEP for kind in KINDS}
+    } | {
+        kind: plain | {"model": str(save_published(folder / "models" / kind, kind))} | EVERY_STEP
+        for kind in KINDS
+    }
 
 
 @pytest.fixture(scope="module")

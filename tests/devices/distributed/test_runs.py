@@ -280,9 +280,9 @@ def test_every_process_gets_each_result_once_and_in_order(together, shard):
         assert spread == [(item, item // 4) for item in range(7)]
 
 
-def test_a_sharded_runs_checkpoint_loads_in_a_plain_process(together, alone):
+def test_a_sharded_runs_model_loads_in_a_plain_process(together, alone):
     runs, ids = (together["watched", True][0], alone["watched"]), torch.arange(5, 25)[None]
-    found, expected = (AutoModelForCausalLM.from_pretrained(run.checkpoint("last")) for run in runs)
+    found, expected = (AutoModelForCausalLM.from_pretrained(run.model) for run in runs)
     assert found.config.architectures == ["LlamaForCausalLM"]
     assert found.lm_head.weight is found.model.embed_tokens.weight
     torch.testing.assert_close(found(ids).logits, expected(ids).logits, rtol=0, atol=1e-3)
