@@ -146,10 +146,9 @@ def publish(run: Run, step: int, job: Job, trained: Trained | None) -> None:
         tokenizer = load_tokenizer(saved)
 
         def observe(kind: Any, **options: Any) -> Behaviour:
-            model = load_model(saved, kind, DTYPES[precision], mapped=not source.paged, **options)
-            return probe.observe(model, tokenizer)
+            return probe.observe(load_model(saved, kind, DTYPES[precision], **options), tokenizer)
 
-        found = observe(job.network.auto_class) if expected or not live else None
+        found = observe(job.network.auto_class, mapped=not source.paged) if expected or not live else None
         if found and expected:
             compare(found, expected, precision, "The saved model", _ADVICE)
         if live:  # its class may be the user's own

@@ -41,7 +41,7 @@ def in_parts(checkpoint: Path) -> bool:
 
 
 def _parts(checkpoint: Path, expected: Iterable[str]) -> dict[str, None]:
-    found = {}
+    found: dict[str, None] = {}
     for index in (Path(name) for name in expected if Path(name).name == PARTS):
         with suppress(OSError, ValueError, KeyError, TypeError):  # the index itself is checked first
             files = json.loads((checkpoint / index).read_bytes())[FILES]
