@@ -1,7 +1,7 @@
 """Weights that are spread over the processes with FSDP2: each holds some rows of every tensor."""
 
 from collections.abc import Iterator
-from contextlib import AbstractContextManager, ExitStack, contextmanager
+from contextlib import ExitStack, contextmanager
 from functools import partial
 from typing import Any
 
@@ -72,8 +72,10 @@ class ShardedWeights(Weights):
         finally:
             self.reshard()
 
-    def gathered(self) -> AbstractContextManager[None]:
-        return self._on_demand() if self.by_blocks else self._all_at_once()
+    @contextmanager
+    def gathered(self) -> Iterator[None]:
+        with self._on_demand() if self.by_blocks else self._all_at_once():
+            yield
 
     @contextmanager
     def _on_demand(self) -> Iterator[None]:

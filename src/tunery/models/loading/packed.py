@@ -14,7 +14,7 @@ class _Shardable4bit(Linear4bit):
     _save_to_state_dict = nn.Module._save_to_state_dict
 
     @property
-    def weight(self) -> Params4bit:  # type: ignore[override]
+    def weight(self) -> Params4bit:
         state: Any = copy.copy(self.quant_state)
         state.absmax = self.scales.view(self.scale_type)
         return Params4bit(self.packed, quant_state=state, bnb_quantized=True)
