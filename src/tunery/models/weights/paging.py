@@ -17,6 +17,7 @@ from torch import Tensor, UntypedStorage
 from torch.overrides import TorchFunctionMode
 from torch.utils._pytree import tree_leaves
 
+from tunery.devices import host
 from tunery.storage.staging import workspace
 
 _FEWEST_BYTES = 2**20
@@ -25,6 +26,7 @@ _FEWEST_BYTES = 2**20
 @contextmanager
 def paging(target: Path) -> Iterator[None]:
     """Inside, each large matrix lives in a file near `target`, and is in memory only while it is used."""
+    host.return_large_blocks()
     with workspace(target) as folder:
         with _Paging(folder), mock.patch.dict(os.environ, HF_DEACTIVATE_ASYNC_LOAD="1"):  # it has one thread
             yield
