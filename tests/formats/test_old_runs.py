@@ -41,7 +41,8 @@ def test_an_old_run_evaluates_exports_and_goes_on_as_it_would_have(kept, tmp_pat
     assert found["metrics"].keys() >= expected["metrics"].keys()
     assert AutoTokenizer.from_pretrained(tunery.export(run, to=tmp_path / "export")).pad_token
     assert main(["report", str(run.path)]) == 0
-    assert main(["chat", str(run.path), "--prompt", "red"]) == (2 if kept.name == "classify" else 0)
+    refused = kept.name in ("classify", "episodes")  # that environment needs a column of a row
+    assert main(["chat", str(run.path), "--prompt", "red"]) == (2 if refused else 0)
     assert len(losses(run)) == 2
     assert losses(tunery.resume(run)) == pytest.approx(expected["losses"], rel=1e-3, abs=1e-5)
 
