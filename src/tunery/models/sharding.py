@@ -12,7 +12,7 @@ from torch.distributed.tensor import DTensor
 
 from tunery.devices.device import Device
 from tunery.models.networks.network import Network
-from tunery.models.units import shard
+from tunery.models.networks.units import shard
 from tunery.models.weights.masters import Weights, gathered, holding
 
 

@@ -1,20 +1,24 @@
 """Whether a run's weights are sharded, and over how many processes."""
 
 import torch
+from torch import nn
+from transformers.pytorch_utils import Conv1D
 
 from tunery.core.errors import SettingError
+from tunery.core.types import PreTrainedModel
 from tunery.devices.device import Device
 from tunery.loop.plan import ceiling, weight_bytes
 from tunery.methods.method import Companion
 from tunery.models.loading.pretrained import load_config
 from tunery.models.loading.quantized import is_stored_in_4_bits, stays_in_4_bits
-from tunery.run.forecast.standins import frozen_bytes
 from tunery.run.job import Job
 
 _MOST_FOR_WEIGHTS = 0.8
 """Weights that take more of a device than this leave too little for activations, and are sharded."""
 _MOST_FOR_SHARDS = 0.5
 """If a machine's shards take no more of each device, weights need not cross the network."""
+_FOUR_BITS = 0.5 + 4 / 64
+"""With a float32 scale for each 64 weights."""
 
 
 def shard_count(job: Job, device: Device) -> int:
@@ -44,6 +48,14 @@ def companion_bytes(job: Job, companion: Companion, device: Device) -> float:
         return 0 if job.recipe.lora else width * job.outline.num_parameters()
     model = (companion.network or job.network).outline(load_config(ref), ref.trust_remote_code)
     return frozen_bytes(model, {*model.parameters()}, width, is_stored_in_4_bits(ref))
+
+
+def frozen_bytes(model: PreTrainedModel, weights: set[nn.Parameter], width: int, four_bit: bool) -> float:
+    """Of some of a model's `weights`. Embeddings, the head and fused experts never take 4 bits."""
+    head = {*(model.get_output_embeddings() or nn.Identity()).parameters()}
+    linear = {layer.weight for layer in model.modules() if four_bit and type(layer) in (nn.Linear, Conv1D)}
+    small = linear - head
+    return sum(weight.numel() * (_FOUR_BITS if weight in small else width) for weight in weights)
 
 
 def _obstacle(job: Job) -> str | None:

@@ -44,7 +44,7 @@ def load_frozen(
         network = kind(model, device)
         if not shards:
             return frozen(network)
-        from tunery.models.units import shard  # FSDP takes a second to import
+        from tunery.models.networks.units import shard  # FSDP takes a second to import
 
         carried(model).weights.clear()  # it is never saved
         network.shards = shards

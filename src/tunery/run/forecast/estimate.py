@@ -10,11 +10,11 @@ from tunery.models.batch import distinct_tokens
 from tunery.models.loading.pretrained import load_config
 from tunery.models.networks.classifier import ClassifierNetwork
 from tunery.models.networks.network import LanguageNetwork, Network
-from tunery.run.forecast.standins import AssumedStages, CountedWeights, frozen_bytes, hollow_network
+from tunery.run.forecast.standins import AssumedStages, CountedWeights, hollow_network
 from tunery.run.forecast.timing import Clock, Size
 from tunery.run.job import Job
 from tunery.run.planning import climb, describe_gathering, first_plan, wants_compiling
-from tunery.run.spreading import companion_bytes, shard_count
+from tunery.run.spreading import companion_bytes, frozen_bytes, shard_count
 from tunery.run.workload import run_scale, some_steps
 from tunery.settings.model import Lora
 

@@ -3,10 +3,7 @@
 from dataclasses import replace
 
 import torch
-from torch import nn
-from transformers import PreTrainedModel
 from transformers.initialization import no_init_weights
-from transformers.pytorch_utils import Conv1D
 
 from tunery.core.errors import ModelError, in_brief
 from tunery.devices.described import DescribedDevice
@@ -24,10 +21,8 @@ from tunery.models.weights.freezing import freeze
 from tunery.models.weights.masters import Weights
 from tunery.run.job import Job
 from tunery.run.seeing import sight
+from tunery.run.spreading import frozen_bytes
 from tunery.run.stages import Stages
-
-_FOUR_BITS = 0.5 + 4 / 64
-"""With a float32 scale for each 64 weights."""
 
 
 def hollow_network(job: Job, device: DescribedDevice) -> Network:
@@ -53,14 +48,6 @@ def hollow_network(job: Job, device: DescribedDevice) -> Network:
     for layer, forward in grouped_forwards(model).items():
         install(layer, forward, traced=True)
     return network
-
-
-def frozen_bytes(model: PreTrainedModel, weights: set[nn.Parameter], width: int, four_bit: bool) -> float:
-    """Of some of a model's `weights`. Embeddings, the head and fused experts never take 4 bits."""
-    head = {*(model.get_output_embeddings() or nn.Identity()).parameters()}
-    linear = {layer.weight for layer in model.modules() if four_bit and type(layer) in (nn.Linear, Conv1D)}
-    small = linear - head
-    return sum(weight.numel() * (_FOUR_BITS if weight in small else width) for weight in weights)
 
 
 class CountedWeights(Weights):
