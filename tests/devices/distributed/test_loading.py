@@ -171,5 +171,4 @@ def test_answers_can_be_written_with_one_block_gathered_at_a_time(found, machine
 @pytest.mark.skipif(sys.platform != "linux", reason="reads the peak from /proc")
 @pytest.mark.parametrize(("name", "models"), [("new tokens", 1), ("from scratch", 1), ("reference", 2)])
 def test_no_process_holds_a_whole_copy_while_it_loads(found, name, models):
-    print(found[1]["peak", name])  # TMP
-    assert max(found[1]["peak", name]) < models / 4 + 0.4
+    assert max(found[1]["peak", name]) < models / 4 + 0.3
