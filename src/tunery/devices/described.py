@@ -111,6 +111,9 @@ def _seconds(device: Device, work: Callable[[], object]) -> float:
     return sorted(times)[len(times) // 3]  # what else the machine does only ever adds
 
 
+_GPUS_IN_A_MACHINE = 8
+
+
 class _Alike(Team):
     """One process that stands for all."""
 
@@ -124,7 +127,8 @@ class DescribedDevice(Device):
     def __init__(self, description: Description) -> None:
         like = description.type
         self.description, self.kind, self.torch = description, like.kind, torch.device("cpu")
-        self.team = _Alike(size=description.count)
+        machine = description.count if description.measured else min(description.count, _GPUS_IN_A_MACHINE)
+        self.team = _Alike(size=description.count, neighbours=machine)
         self.precision, self.dtype = description.precision, DTYPES[description.precision]
         self.micro_batch_tokens, self.compile_repaid_at = like.micro_batch_tokens, like.compile_repaid_at
         self.launch_bound_below = like.launch_bound_below

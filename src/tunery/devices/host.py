@@ -7,7 +7,7 @@ from pathlib import Path
 
 import psutil
 
-_M_MXFAST, _M_TRIM_THRESHOLD, _M_MMAP_MAX = 1, -1, -4
+_M_MXFAST, _M_TRIM_THRESHOLD, _M_MMAP_THRESHOLD, _M_MMAP_MAX = 1, -1, -3, -4
 
 
 def used_memory() -> int:
@@ -46,6 +46,13 @@ def keep_freed_pages() -> None:
         libc.mallopt(_M_MMAP_MAX, 0)
         libc.mallopt(_M_TRIM_THRESHOLD, -1)
         libc.mallopt(_M_MXFAST, 0)  # or the crumbs of aligned allocations keep free blocks from merging
+
+
+def return_large_blocks() -> None:
+    """Make glibc hand those back after all. FSDP's come and go among small ones, which pin their holes."""
+    if libc := _glibc():
+        libc.mallopt(_M_MMAP_MAX, 2**16)
+        libc.mallopt(_M_MMAP_THRESHOLD, 2**18)
 
 
 def release_freed_pages() -> None:

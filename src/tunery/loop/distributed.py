@@ -118,7 +118,8 @@ class ReplicatedExecutor(Executor):
         # In runs, as a prompt's completions lie side by side.
         places = np.array_split(np.arange(len(items)), self.team.size)[self.team.rank]
         own = [items[place] for place in places.tolist()]
-        found = super().spread(function, own) if own else []
+        with self.weights.gathered():
+            found = super().spread(function, own) if own else []
         return [result for theirs in self.team.gather(found) for result in theirs]
 
     @contextmanager
@@ -134,8 +135,7 @@ class ShardedExecutor(ReplicatedExecutor):
 
     def spread(self, function: Callable[[Sequence[U]], Sequence[T]], items: Sequence[U]) -> list[T]:
         self._before_pass()
-        with self.weights.gathered():
-            return super().spread(function, items)
+        return super().spread(function, items)
 
     def _summed(
         self, objective: Objective, examples: Sequence[Example], factor: float

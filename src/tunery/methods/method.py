@@ -42,6 +42,8 @@ class Companion:
     """If it is of another kind than the trained model."""
     passes: float = 1
     """Its forward passes over each example, or over each completion of a rollout."""
+    whole: bool = False
+    """Whether each process holds all of it even in a sharded run."""
 
 
 @dataclass(frozen=True, kw_only=True)

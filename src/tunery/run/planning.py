@@ -4,6 +4,7 @@ from collections.abc import Callable
 from dataclasses import replace
 from functools import partial
 
+from tunery.core.console import size
 from tunery.core.types import Example
 from tunery.loop.executor import Executor
 from tunery.loop.plan import Plan, Saved, make_plan, refuse_unless_it_fits
@@ -24,6 +25,8 @@ from tunery.sampling.slots import MOST_SLOTS, decoding_bytes
 _STEPS_THAT_REPAY_CAPTURE = 16
 _STEPS_CAPTURED_AHEAD = 32
 _EXAMPLES_CUT_AHEAD = 256
+_MOST_GATHERED = 0.7
+"""The share of the free room that whole weights may take while answers are written."""
 
 
 def wants_compiling(job: Job, network: Network) -> bool:
@@ -62,6 +65,7 @@ def climb(job: Job, stages: Stages, weights: Weights, plan: Plan) -> Plan:
     if stages.compiling and network.backend.packed:
         stages.compile(plan.largest)
         plan = _planned(job, stages, weights)
+    weights.by_blocks = any(team.gather(weights.whole_bytes > max(0, _MOST_GATHERED * plan.room)))
     often = bool(job.feed.generates or recipe.eval.metrics)
     if often or (job.sets["eval"] and not weights.gathered_bytes):
         with weights.gathered():
@@ -70,7 +74,26 @@ def climb(job: Job, stages: Stages, weights: Weights, plan: Plan) -> Plan:
         stages.capture()
     steps = (passes_of(network, examples, plan) for examples in some_steps(job, _EXAMPLES_CUT_AHEAD))
     plan = replace(plan, busiest=max(batch.size for batches in steps for batch in batches))
-    return _with_sampling(job, network, plan)
+    if not _writes(job) or weights.by_blocks:
+        return _with_sampling(job, network, plan)
+    beside = _with_sampling(job, network, replace(plan, room=plan.room - weights.whole_bytes))
+    return replace(plan, sampling=beside.sampling + weights.whole_bytes)
+
+
+def _writes(job: Job) -> bool:
+    """Whether the model ever generates, if only a few samples."""
+    asked = job.sets["eval"] and (job.recipe.eval.samples or job.recipe.eval.metrics)
+    return bool(job.feed.generates or (asked and job.method.scores(job).answer_text))
+
+
+def describe_gathering(job: Job, weights: Weights) -> str:
+    """A line of the plan, if the run generates with sharded weights."""
+    if not (weights.whole_bytes and _writes(job)):
+        return ""
+    whole = f"all the weights ({size(weights.whole_bytes)})"
+    if not weights.by_blocks:
+        return f"To write answers, each process gathers {whole}."
+    return f"No process has room for {whole}, so each token of an answer gathers them again, which is slow."
 
 
 def _planned(job: Job, stages: Stages, weights: Weights) -> Plan:

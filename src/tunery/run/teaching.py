@@ -11,6 +11,7 @@ from tunery.devices.device import Device
 from tunery.loop.plan import ceiling
 from tunery.models.causality import refuse_unless_causal
 from tunery.models.loading.quantized import stays_in_4_bits
+from tunery.models.loading.shards import Shards
 from tunery.models.networks.causal import CausalNetwork
 from tunery.models.networks.frozen import load_frozen
 from tunery.models.networks.teacher import Teacher
@@ -25,12 +26,12 @@ _SAMPLED = 8
 
 
 def teacher_bytes(found: FoundTeacher, device: Device) -> float:
-    """What its weights take. Every process holds all of them."""
+    """What its weights take."""
     count = CausalNetwork.outline(found.config, found.ref.trust_remote_code).num_parameters()
     return count * (0.7 if stays_in_4_bits(found.ref) else device.dtype.itemsize)
 
 
-def with_teacher(job: Job, device: Device) -> Job:
+def with_teacher(job: Job, device: Device, shards: Shards | None = None) -> Job:
     recipe = job.recipe
     if not recipe.teacher:
         return job
@@ -42,21 +43,24 @@ def with_teacher(job: Job, device: Device) -> Job:
             f"teacher: {recipe.teacher} has {found.positions} positions, and the run's rows may have "
             f"{recipe.max_length}. Give rows with --data, and --max-length {found.positions}."
         )
-    need, room = teacher_bytes(found, device), ceiling(recipe, device) - device.used_memory()
+    need = teacher_bytes(found, device) / (shards.count if shards else 1)
+    room = ceiling(recipe, device) - device.used_memory()
     if need > room:
         raise TrainingError(
             f"teacher: its weights take {size(need)}, and {size(max(0, room))} are free. Use a smaller "
             "teacher or one stored in 4 bits, or more memory."
         )
-    notice(f"Loading the teacher, {recipe.teacher}: {size(need)}.")
+    notice(f"Loading the teacher, {recipe.teacher}: {size(need)}{' in each process' * bool(shards)}.")
     sets = job.sets["train"] or job.sets["eval"]
     sample = list(islice(chain.from_iterable(sets.values()), _SAMPLED))
     with about_teacher():
-        network = load_frozen(found.ref, CausalNetwork, device, job.tokenizer)
-        if spoilt := first_not_finite(network):
+        network = load_frozen(found.ref, CausalNetwork, device, job.tokenizer, shards)
+        if spoilt := next(filter(None, device.team.gather(first_not_finite(network))), None):
             raise ModelError(f"its weight {spoilt} is not finite. Download it again, or choose another.")
         refuse_unless_causal(network, sample)
     network.share_prefixes = recipe.share_prefixes
     stages = Stages(network, Weights(torch.nn.Module(), device), sample, compiling=False)
     stages.choose_backend(recipe.packing, None, recipe.max_length)
+    if shards:  # its head is read after its pass, so the root stays gathered, and the plan must find it so
+        network.unshard()  # type: ignore[operator]
     return replace(job, teacher=Teacher(network))

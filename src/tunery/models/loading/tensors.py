@@ -1,18 +1,35 @@
 """The tensors in a model's files, by the names that they have there. None is read until it is indexed."""
 
 import json
+from pathlib import Path
 from typing import Any
 
 from safetensors import safe_open
+from torch import Tensor
 
 from tunery.models.loading.locating import ModelRef
+from tunery.storage.damage import WEIGHTS
+from tunery.storage.parts import read_parts
+from tunery.storage.weights import has_parts
 
 Stored = dict[str, Any]
 """`stored[name][...]` is a tensor."""
 
 
+class _Unread:
+    """It is read into memory of its own. A mapped file would stay in memory for as long as it is open."""
+
+    def __init__(self, part: Any) -> None:
+        self._part, self.get_dtype, self.get_shape = part, part.get_dtype, part.get_shape
+
+    def __getitem__(self, index: Any) -> Tensor:
+        return self._part[index].clone()  # torch can free only what it has allocated
+
+
 def stored_tensors(ref: ModelRef) -> Stored:
     """Empty if the weights are not in safetensors."""
+    if has_parts(Path(ref.name)):
+        return dict(read_parts(Path(ref.name, WEIGHTS)).tensors)
     names = ["model.safetensors"]
     if not ref.file(names[0]):
         index = ref.file("model.safetensors.index.json")
@@ -21,6 +38,6 @@ def stored_tensors(ref: ModelRef) -> Stored:
     for name in names:
         if (file := ref.file(name)) is None:
             raise FileNotFoundError(f"it lacks {name}. Get all of its files.")
-        opened = safe_open(file, "pt")
-        stored |= {key: opened.get_slice(key) for key in opened.keys()}  # noqa: SIM118
+        opened = safe_open(file, "pt", backend="pread")
+        stored |= {key: _Unread(opened.get_slice(key)) for key in opened.keys()}  # noqa: SIM118
     return stored

@@ -27,7 +27,7 @@ class Teacher:
     @torch.no_grad()
     def _predict(self, batch: Batch) -> Predictions:
         """In a layout of its own, as its backend may be another. The targets come in the same order."""
-        return self.network.predict(self.network.lay_out(batch.examples))
+        return self.network(type(self.network).predict, self.network.lay_out(batch.examples))
 
     def divergence(self, student: CausalNetwork, batch: Batch, reverse: Tensor, temperature: float) -> Tensor:
         """[targets]: KL(teacher, student), or KL(student, teacher) where `reverse` says so."""

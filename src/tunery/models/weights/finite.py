@@ -12,4 +12,6 @@ def is_finite(tensors: Iterable[torch.Tensor]) -> bool:
 
 
 def first_not_finite(model: torch.nn.Module) -> str | None:
-    return next((name for name, weight in model.named_parameters() if not is_finite([weight])), None)
+    """Of a sharded model, in this process's shards."""
+    own = ((name, p.to_local() if hasattr(p, "to_local") else p) for name, p in model.named_parameters())
+    return next((name for name, weight in own if not is_finite([weight])), None)

@@ -4,6 +4,7 @@ from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from functools import partial
 from itertools import accumulate
+from threading import Event
 from typing import Any
 
 import torch
@@ -26,10 +27,15 @@ class Weights:
 
     gathered_bytes = 0.0
     """What a pass takes beyond its activations, for weights that other processes hold."""
+    whole_bytes = 0.0
+    """What `gathered` takes, unless it goes `by_blocks`."""
+    by_blocks = False
 
     flat: torch.Tensor | None = None
     """All masters in one buffer, laid out as `gradient` is, where the device's optimizer gains by it."""
     _working: torch.Tensor | None = None
+    saved: Event | None = None
+    """A save in the background sets it once it has read the masters and their moments."""
 
     def __init__(self, module: nn.Module, device: Device, keep_float32: frozenset[str] = frozenset()) -> None:
         self.module, self.device = module, device
@@ -88,10 +94,12 @@ class Weights:
         self._attached: list[bool] | None = None
 
     def _in_transit(self, root: int, blocks: list[int]) -> float:
-        """If sharded, the root and two blocks are gathered at a time, each with its gradient and a buffer."""
+        """If sharded, the most that a backward pass has gathered: at a block, or at its end, for the root."""
         trained = self.count / sum(p.numel() for p in self.module.parameters())
-        width = self.device.dtype.itemsize
-        return (root + 2 * max(blocks, default=0)) * (2 * width + trained * (width + 4))
+        width, block = self.device.dtype.itemsize, max(blocks, default=0)
+        # A block and the next, which passes through a buffer; its gradient; two float32 ones being summed.
+        at_a_block = root * width * (1 + trained) + block * (3 * width + trained * (width + 8))
+        return max(at_a_block, root * (2 * width + trained * 4) + block * trained * 4)
 
     def view(self, buffer: torch.Tensor, name: str) -> torch.Tensor:
         """A piece's part of a flat buffer."""
@@ -139,8 +147,12 @@ class Weights:
     def divide_gradient(self, divisor: torch.Tensor) -> None:
         self.gradient.div_(divisor)
 
+    def for_saving(self, name: str, piece: torch.Tensor) -> torch.Tensor:
+        """This process's part of something shaped like a master, with its place in the whole."""
+        return piece
+
     def whole(self, name: str, piece: torch.Tensor) -> torch.Tensor:
-        """For saving: from each process's part of something shaped like a master, to all of it."""
+        """From each process's part of something shaped like a master, to all of it."""
         return piece
 
     def piece(self, name: str, whole: torch.Tensor) -> torch.Tensor:

@@ -8,14 +8,13 @@ from tunery.loop.plan import Plan, ceiling, embedding_count, weight_bytes
 from tunery.methods.method import Companion
 from tunery.models.batch import distinct_tokens
 from tunery.models.loading.pretrained import load_config
-from tunery.models.loading.quantized import is_stored_in_4_bits
 from tunery.models.networks.classifier import ClassifierNetwork
 from tunery.models.networks.network import LanguageNetwork, Network
-from tunery.run.assembly import wants_sharding
-from tunery.run.forecast.standins import AssumedStages, CountedWeights, frozen_bytes, hollow_network
+from tunery.run.forecast.standins import AssumedStages, CountedWeights, hollow_network
 from tunery.run.forecast.timing import Clock, Size
 from tunery.run.job import Job
-from tunery.run.planning import climb, first_plan, wants_compiling
+from tunery.run.planning import climb, describe_gathering, first_plan, wants_compiling
+from tunery.run.spreading import companion_bytes, frozen_bytes, shard_count
 from tunery.run.workload import run_scale, some_steps
 from tunery.settings.model import Lora
 
@@ -38,6 +37,10 @@ class Estimate:
     time: dict[str, float]
     trained_weights: int
     sharded: bool
+    shards: int
+    """The devices that hold one copy between them."""
+    gathering: str
+    """How sharded weights are gathered to write answers, if any are written."""
     micro_batch_tokens: int
     checkpointed_layers: int
     layers: int
@@ -61,15 +64,15 @@ class Estimator:
         """The steps of `assemble`, in its order."""
         recipe, device, stages = job.recipe, self.device, self.stages(job)
         network, device.held = stages.network, {"runtime": self.description.taken}
-        sharded = device.team.size > 1 and wants_sharding(job, device)
+        shards = shard_count(job, device)
         # The trainer's first, rough test, before it loads any weight.
-        count = job.outline.num_parameters() // (device.team.size if sharded else 1)
+        count = job.outline.num_parameters() // shards
         rough = device.used_memory() + weight_bytes(count, recipe, device, embedding_count(job.outline))
         loads = rough <= ceiling(recipe, device)
 
-        weights = CountedWeights(network, device, bool(recipe.quantize), sharded)
+        weights = CountedWeights(network, device, bool(recipe.quantize), shards)
         stages.start(recipe.packing and not self.description.type.fixed_shapes, wants_compiling(job, network))
-        companions = [(self._admit(job, one), one.passes) for one in _companions(job)]
+        companions = [(self._admit(job, one, shards), one.passes) for one in _companions(job)]
         plan = climb(job, stages, weights, first_plan(job, stages, weights))
 
         memory, limit = (
@@ -90,7 +93,9 @@ class Estimator:
             seconds_range=[round(low * least, 1), round(high * sum(time.values()), 1)],
             time={name: round(seconds, 2) for name, seconds in time.items()},
             trained_weights=weights.count,
-            sharded=sharded,
+            sharded=shards > 1,
+            shards=shards,
+            gathering=describe_gathering(job, weights),
             micro_batch_tokens=plan.micro_batch_tokens,
             checkpointed_layers=plan.checkpointed(plan.fullest),
             layers=plan.layers,
@@ -98,17 +103,18 @@ class Estimator:
             padded=not network.backend.packed,
         )
 
-    def _admit(self, job: Job, companion: Companion) -> Size | None:
-        """Enter it in the ledger. Every process holds all of it."""
-        held, width, ref = self.device.held, self.device.dtype.itemsize, companion.ref
+    def _admit(self, job: Job, companion: Companion, shards: int) -> Size | None:
+        """Enter it in the ledger."""
+        held, ref = self.device.held, companion.ref
+        own = companion_bytes(job, companion, self.device) / (1 if companion.whole else shards)
+        held["frozen models"] = held.get("frozen models", 0) + own
         if ref is None:
-            own = 0 if job.recipe.lora else width * job.outline.num_parameters()
-            held["frozen models"] = held.get("frozen models", 0) + own
             return None
         kind = companion.network or job.network
         model = kind.outline(load_config(ref), ref.trust_remote_code)
-        own = frozen_bytes(model, {*model.parameters()}, width, is_stored_in_4_bits(ref))
-        held["frozen models"] = held.get("frozen models", 0) + own
+        if shards > 1 and not companion.whole:  # a teacher's embeddings and head stay gathered
+            ends = {*model.get_input_embeddings().parameters(), *model.get_output_embeddings().parameters()}
+            held["frozen models"] += frozen_bytes(model, ends, self.device.dtype.itemsize, False)
         return Size.of(model, model, issubclass(kind, LanguageNetwork))
 
     def _parts(self, plan: Plan, gathered: float) -> dict[str, int]:
@@ -122,7 +128,10 @@ class Estimator:
 
 def _companions(job: Job) -> list[Companion]:
     rewards = job.rewards.models if job.rewards else []
-    return [*job.companions, *(Companion(model.name, model.ref, ClassifierNetwork) for model in rewards)]
+    return [
+        *job.companions,
+        *(Companion(model.name, model.ref, ClassifierNetwork, whole=True) for model in rewards),
+    ]
 
 
 def count_tokens(job: Job, network: Network) -> dict[str, int]:

@@ -3,10 +3,7 @@
 from dataclasses import replace
 
 import torch
-from torch import nn
-from transformers import PreTrainedModel
 from transformers.initialization import no_init_weights
-from transformers.pytorch_utils import Conv1D
 
 from tunery.core.errors import ModelError, in_brief
 from tunery.devices.described import DescribedDevice
@@ -24,10 +21,8 @@ from tunery.models.weights.freezing import freeze
 from tunery.models.weights.masters import Weights
 from tunery.run.job import Job
 from tunery.run.seeing import sight
+from tunery.run.spreading import frozen_bytes
 from tunery.run.stages import Stages
-
-_FOUR_BITS = 0.5 + 4 / 64
-"""With a float32 scale for each 64 weights."""
 
 
 def hollow_network(job: Job, device: DescribedDevice) -> Network:
@@ -55,22 +50,14 @@ def hollow_network(job: Job, device: DescribedDevice) -> Network:
     return network
 
 
-def frozen_bytes(model: PreTrainedModel, weights: set[nn.Parameter], width: int, four_bit: bool) -> float:
-    """Of some of a model's `weights`. Embeddings, the head and fused experts never take 4 bits."""
-    head = {*(model.get_output_embeddings() or nn.Identity()).parameters()}
-    linear = {layer.weight for layer in model.modules() if four_bit and type(layer) in (nn.Linear, Conv1D)}
-    small = linear - head
-    return sum(weight.numel() * (_FOUR_BITS if weight in small else width) for weight in weights)
-
-
 class CountedWeights(Weights):
     """They are entered in the device's ledger, and not placed."""
 
-    def __init__(self, network: Network, device: DescribedDevice, four_bit: bool, sharded: bool) -> None:
+    def __init__(self, network: Network, device: DescribedDevice, four_bit: bool, shares: int) -> None:
         self.module, self.device = network, device
         self.parameters = {name: p for name, p in network.named_parameters() if p.requires_grad}
         self.count, width = sum(p.numel() for p in self.parameters.values()), device.dtype.itemsize
-        shares = device.team.size if sharded else 1
+        sharded = shares > 1
         self.held = self.count // shares
         frozen = {p for p in network.parameters() if not p.requires_grad}
         working = width if width < 4 and not sharded else 0  # shards are cast as they are gathered
@@ -81,6 +68,7 @@ class CountedWeights(Weights):
             blocks = [sum(p.numel() for p in block.parameters()) for block in network.blocks]
             root = max(0, sum(p.numel() for p in network.parameters()) - sum(blocks))
             self.gathered_bytes = self._in_transit(root, blocks)
+            self.whole_bytes = frozen_bytes(network.stock, {*network.parameters()}, width, four_bit)
 
     def zero_gradient(self) -> None:
         pass
