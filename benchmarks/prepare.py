@@ -1,11 +1,13 @@
 """How fast data is prepared, and how time and memory grow with its size.
 
-    python benchmarks/prepare.py              # 50 MB of chat log and 100,000 chats, then ten times each
-    python benchmarks/prepare.py --scale 0.1  # a tenth of that
+    python benchmarks/prepare.py              # 25 MB of chat log and 50,000 chats, on one core and on all
+    python benchmarks/prepare.py --scale 10   # ten times that, for a machine with many cores
+    python benchmarks/prepare.py --growth     # then ten times the size again
     python benchmarks/prepare.py --only rows  # single rows that are far larger than what is kept of them
 
 Each measurement is a process of its own. Its time runs from opening the source to holding the store, so
-it leaves out importing transformers and loading the tokenizer. Its peak memory includes them.
+it leaves out importing transformers and loading the tokenizer. Its peak memory includes them, and on Linux
+what its workers add.
 """
 
 import argparse
@@ -18,14 +20,18 @@ import sys
 import tempfile
 import time
 from collections.abc import Iterator
+from contextlib import suppress
 from itertools import cycle, islice, product
 from pathlib import Path
 from typing import Any
 
 import numpy as np
+import psutil
+
+from tunery.devices.host import usable_cores
 
 TOKENIZERS = {"text": "distilbert/distilgpt2", "chat": "HuggingFaceTB/SmolLM2-135M-Instruct"}
-ROWS = {"text": 1_000_000, "chat": 100_000}
+ROWS = {"text": 500_000, "chat": 50_000}
 # Its generation prompt opens a thought that earlier turns lack, so each answer is a sequence of its own.
 REWRITING = (
     "{% for m in messages %}<|im_start|>{{ m.role }}\n{{ m.content }}<|im_end|>\n{% endfor %}"
@@ -88,8 +94,7 @@ def measure(job: str, path: Path, documents: str) -> None:
         )
         prepare(opened, encoder, bad_rows="fail")
         seconds = time.perf_counter() - start
-    peak = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * (1 if sys.platform == "darwin" else 1024)
-    print(json.dumps([seconds, peak / 1e6]))
+    print(json.dumps([seconds, own_peak()]))
 
 
 def large_rows(folder: Path) -> Iterator[tuple[str, dict[str, Any]]]:
@@ -158,11 +163,23 @@ def benchmark_rows(folder: Path) -> None:
         subprocess.run(command, env={**os.environ, "TUNERY_CACHE": str(folder / "cache")}, check=True)
 
 
-def run(label: str, job: str, path: Path, documents: str) -> tuple[float, float]:
+def run(label: str, job: str, path: Path, documents: str, one_core: bool = False) -> tuple[float, float]:
     command = [sys.executable, __file__, "--measure", job, str(path), "--documents", documents]
+    if one_core:
+        command = ["taskset", "-c", str(min(os.sched_getaffinity(0))), *command]
     environment = {**os.environ, "TUNERY_CACHE": str(path.parent / "cache")}
-    seconds, peak = json.loads(subprocess.check_output(command, env=environment))
-    print(f"  {label:<28}{path.stat().st_size / 1e6:8.1f} MB{seconds:9.2f} s{peak:7.0f} MB peak", flush=True)
+    with psutil.Popen(command, env=environment, stdout=subprocess.PIPE) as process:
+        added = 0
+        while process.poll() is None:
+            with suppress(psutil.Error):
+                added = max(added, sum(worker.memory_full_info().uss for worker in process.children()))
+            time.sleep(0.5)
+        seconds, peak = json.load(process.stdout)
+    size, peak = path.stat().st_size / 1e6, peak + added / 1e6
+    print(
+        f"  {label:<28}{size:8.1f} MB{seconds:9.2f} s{size / seconds:8.2f} MB/s{peak:7.0f} MB peak",
+        flush=True,
+    )
     return seconds, peak
 
 
@@ -172,9 +189,15 @@ def report(what: str, value: float, target: str, met: bool) -> None:
 
 def benchmark(kind: str, folder: Path, scale: float, documents: str, growth: bool) -> None:
     rows, path = round(ROWS[kind] * scale), folder / ("log.txt" if kind == "text" else "chats.jsonl")
-    print(f"{kind}, with the tokenizer of {TOKENIZERS[kind]}, on {os.cpu_count()} cores")
+    print(f"{kind}, with the tokenizer of {TOKENIZERS[kind]}, on {usable_cores()} cores")
     generate(path, kind, rows)
-    seconds, peak = run(f"{rows:,} rows", kind, path, documents)
+    alone = 0.0
+    if sys.platform == "linux":  # elsewhere a process cannot be kept to one core
+        alone, _ = run(f"{rows:,} rows, 1 core", kind, path, documents, one_core=True)
+        shutil.rmtree(folder / "cache")
+    seconds, peak = run(f"{rows:,} rows, all cores", kind, path, documents)
+    if alone:
+        print(f"  all cores are {alone / seconds:.2f} times as fast as one", flush=True)
     if kind == "text":
         share = run("encode_batch alone", "tokenizer", path, documents)[0] / seconds
         report("share of the tokenizer's rate", share, "0.8 or more", share >= 0.8)
@@ -193,7 +216,7 @@ def main() -> None:
     parser.add_argument("--scale", type=float, default=1.0, help="multiplies every size")
     parser.add_argument("--only", choices=[*ROWS, "rows"], help="one kind of data")
     parser.add_argument("--documents", choices=["file", "line"], default="file", help="of the chat log")
-    parser.add_argument("--no-growth", action="store_true", help="leave out the runs at ten times the size")
+    parser.add_argument("--growth", action="store_true", help="add runs at ten times the size")
     parser.add_argument("--measure", nargs=2, help=argparse.SUPPRESS)
     args = parser.parse_args()
     if args.measure and args.measure[0] == "row":
@@ -202,12 +225,12 @@ def main() -> None:
     if args.measure:
         measure(args.measure[0], Path(args.measure[1]), args.documents)
         return
-    for kind in [args.only] if args.only else [*ROWS, "rows"]:
+    for kind in [args.only] if args.only else ROWS:
         with tempfile.TemporaryDirectory(prefix="tunery-benchmark-") as folder:
             if kind == "rows":
                 benchmark_rows(Path(folder))
             else:
-                benchmark(kind, Path(folder), args.scale, args.documents, not args.no_growth)
+                benchmark(kind, Path(folder), args.scale, args.documents, args.growth)
 
 
 if __name__ == "__main__":

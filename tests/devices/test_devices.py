@@ -124,6 +124,23 @@ def test_an_enclosing_cgroups_limit_bounds_the_free_memory(tmp_path, membership,
     assert host.free_memory(tmp_path) == 2400
 
 
+@pytest.mark.parametrize(
+    ("membership", "files", "cores"),
+    [
+        ("0::/job/task", {"job/cpu.max": "250000 100000", "job/task/cpu.max": "max 100000"}, 3),
+        ("3:cpu,cpuacct:/", {"cpu/cpu.cfs_quota_us": "50000", "cpu/cpu.cfs_period_us": "100000"}, 1),
+        ("3:cpu,cpuacct:/", {"cpu/cpu.cfs_quota_us": "-1", "cpu/cpu.cfs_period_us": "100000"}, 6),
+    ],
+)
+def test_the_affinity_and_a_quota_bound_the_cores(tmp_path, monkeypatch, membership, files, cores):
+    monkeypatch.setattr("os.sched_getaffinity", lambda _: set(range(6)), raising=False)
+    files = {f"sys/fs/cgroup/{name}": text for name, text in files.items()}
+    for name, text in {"proc/self/cgroup": membership, **files}.items():
+        (tmp_path / name).parent.mkdir(parents=True, exist_ok=True)
+        (tmp_path / name).write_text(text)
+    assert host.usable_cores(tmp_path) == cores
+
+
 def test_processes_on_one_cpu_share_its_free_memory(monkeypatch):
     monkeypatch.setattr(host, "free_memory", lambda: 900)
     assert open_device("cpu", team=Team(neighbours=3)).free_memory() == 300

@@ -90,7 +90,7 @@ def _predict_with(command: _Command, team: Team) -> None:
         date = settings.get("date") or team.lead(file.began_with).get("date")
         job = team.in_turn(lambda: named.prepared("columns" in settings, date))
         (store,) = job.stores["eval"].values()
-        if len(set(team.gather(store.account.digest))) > 1:
+        if len(set(team.gather(store.digest))) > 1:
             raise DataError("The processes have different rows. Give every machine the same files.")
         predictor = choose_predictor(job, command.temperature, command.top_k)
         own = {"temperature": command.temperature, "top_k": command.top_k}

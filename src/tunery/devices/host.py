@@ -1,8 +1,11 @@
-"""The machine's own memory: how much this process uses, how much it may use, and how it is allocated."""
+"""The machine's own memory and cores: how much this process uses and may use, and how it is allocated."""
 
 import ctypes
+import math
+import os
 import platform
 from collections.abc import Iterator
+from contextlib import suppress
 from pathlib import Path
 
 import psutil
@@ -19,25 +22,39 @@ def free_memory(root: Path = Path("/")) -> int:
     return min([psutil.virtual_memory().available, *_cgroup_room(root)])
 
 
+def usable_cores(root: Path = Path("/")) -> int:
+    """Those of the CPU affinity, as far as every enclosing cgroup's quota keeps them busy."""
+    counts = [len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1]
+    for folder, unified in _cgroups(root, "cpu"):
+        files = ["cpu.max"] if unified else ["cpu.cfs_quota_us", "cpu.cfs_period_us"]
+        with suppress(OSError, ValueError):  # not mounted here, or no limit ("max")
+            quota, period = (int(word) for name in files for word in (folder / name).read_text().split())
+            counts += [math.ceil(quota / period)] if quota > 0 else []
+    return min(counts)
+
+
 def _cgroup_room(root: Path) -> Iterator[int]:
+    for folder, unified in _cgroups(root, "memory"):
+        if unified:
+            files = ("memory.max", "memory.current", "inactive_file")
+        else:
+            files = ("memory.limit_in_bytes", "memory.usage_in_bytes", "total_inactive_file")
+        try:
+            limit, usage = (int((folder / name).read_text()) for name in files[:2])
+            stat = dict(row.split() for row in (folder / "memory.stat").read_text().splitlines())
+        except (OSError, ValueError):  # not mounted here, or no limit ("max")
+            continue
+        yield limit - usage + int(stat.get(files[2], 0))  # the kernel reclaims idle file pages
+
+
+def _cgroups(root: Path, controller: str) -> Iterator[tuple[Path, bool]]:
+    """The folders of this process's cgroups and of those around them, and whether each is of version 2."""
     membership = root / "proc/self/cgroup"
     for line in membership.read_text().splitlines() if membership.exists() else []:
         _, controllers, group = line.split(":", 2)
-        if not controllers:
-            mount, files = "sys/fs/cgroup", ("memory.max", "memory.current", "inactive_file")
-        elif "memory" in controllers.split(","):
-            mount = "sys/fs/cgroup/memory"
-            files = ("memory.limit_in_bytes", "memory.usage_in_bytes", "total_inactive_file")
-        else:
-            continue
-        own = Path(group.lstrip("/"))
-        for folder in (root / mount / part for part in (own, *own.parents)):
-            try:
-                limit, usage = (int((folder / name).read_text()) for name in files[:2])
-                stat = dict(row.split() for row in (folder / "memory.stat").read_text().splitlines())
-            except (OSError, ValueError):  # not mounted here, or no limit ("max")
-                continue
-            yield limit - usage + int(stat.get(files[2], 0))  # the kernel reclaims idle file pages
+        if not controllers or controller in controllers.split(","):
+            mount, own = root / "sys/fs/cgroup" / (controllers and controller), Path(group.lstrip("/"))
+            yield from ((mount / part, not controllers) for part in (own, *own.parents))
 
 
 def keep_freed_pages() -> None:

@@ -24,7 +24,7 @@ from tunery.settings.data import Source
 from tunery.settings.evaluating import Eval
 from tunery.settings.loading import as_plain
 from tunery.storage.folder import Run, plain_state, read_json, record_of
-from tunery.storage.staging import link_or_copy, staged, write_text
+from tunery.storage.staging import write_text
 from tunery.storage.state import amend_state
 
 BEST_ROUND = "best_round"
@@ -70,8 +70,7 @@ def keep_sets(run: Run, job: Job, added: Collection[str]) -> None:
         numbers[name] = next(
             number for number in count() if not store_path(run.path, "eval", number).exists()
         )
-        with staged(store_path(run.path, "eval", numbers[name])) as stage:
-            link_or_copy(stores[name].path, stage)
+        stores[name].link(store_path(run.path, "eval", numbers[name]))
     accounts = {name: vars(store.account) for name, store in stores.items()}
     file = run.path / "data.json"
     write_text(file, json.dumps(read_json(file) | {"eval": accounts}, indent=1))

@@ -50,12 +50,12 @@ def _for_others(recipe: Recipe) -> Recipe:
 
 
 def refuse_unless_alike(job: Job, team: Team) -> None:
-    digests = [[store.account.digest for store in stores.values()] for stores in job.stores.values()]
+    digests = [[store.digest for store in stores.values()] for stores in job.stores.values()]
     found = team.gather(
         (digests, job.base and job.base.revision, job.steps, job.recipe.seed, job.recipe.batch_size)
     )
     if odd := [rank for rank, theirs in enumerate(found) if theirs != found[0]]:
         raise DataError(
             f"Process {odd[0]} has other data, or another model or recipe, than the first. Give every "
-            "machine the same files and command. A function must yield the same rows each time."
+            "machine the same files, images and command. A function must yield the same rows each time."
         )

@@ -28,7 +28,7 @@ from tunery.settings.loading import as_plain
 from tunery.settings.recipe import Recipe
 from tunery.storage.folder import ASKED, FORMAT, STARTING, Run, as_json, record_of
 from tunery.storage.models import save_model, write_tokenizer
-from tunery.storage.staging import link_or_copy, staged, write_text
+from tunery.storage.staging import staged, write_text
 from tunery.tracking.base import Observer
 
 
@@ -66,8 +66,7 @@ def create(folder: Path, job: Job, executor: Executor) -> Run:
     for kind, stores in job.stores.items():
         accounts[kind] = {name: vars(store.account) for name, store in stores.items()}
         for number, store in enumerate(stores.values()):
-            with staged(store_path(folder, kind, number)) as stage:
-                link_or_copy(store.path, stage)
+            store.link(store_path(folder, kind, number))
     trained = accounts["train"].values()
     totals = {key: sum(account[key] for account in trained) for key in ("rows", "kept")}
     totals |= {key: sum(len(account[key]) for account in trained) for key in ("cut", "dropped")}

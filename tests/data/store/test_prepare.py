@@ -1,4 +1,5 @@
 import contextlib
+import errno
 import gc
 import io
 import json
@@ -84,6 +85,7 @@ def texts_of(store):
 @pytest.fixture(autouse=True)
 def _small_chunks(monkeypatch):
     monkeypatch.setattr(prepare_module, "_CHUNK_ROWS", 3)
+    monkeypatch.setenv("RAYON_NUM_THREADS", "1")  # the encoder's calls are counted in this process
 
 
 def test_examples_keep_their_order_across_chunks():
@@ -177,15 +179,29 @@ def test_content_encoder_bad_rows_and_code_each_rebuild(monkeypatch):
     assert encoded(["ab"], 5, "fail")
 
 
-def test_moved_content_is_not_encoded_again_and_its_file_has_the_new_names():
+def test_moved_content_is_neither_encoded_nor_copied_and_its_link_has_the_new_names(tmp_path):
     texts, encoder = ["too long", " ", "ab"], Letters()
     old = prepare(Lines(texts), Letters(), bad_rows="fail")
-    new = Store(prepare(Lines(texts, "moved", ("new/moved.jsonl",)), encoder, bad_rows="fail").path)
-    assert not encoder.calls
+    prepare(Lines(texts, "moved", ("new/moved.jsonl",)), encoder, bad_rows="fail").link(tmp_path / "a.arrow")
+    new = Store(tmp_path / "a.arrow")
+    assert not encoder.calls and new.path.samefile(old.path)
     assert texts_of(new) == texts_of(old)
     assert new.account.name == "moved"
     assert [note["file"] for note in new.account.cut + new.account.dropped] == ["new/moved.jsonl"] * 2
     assert Store(old.path).account.cut[0]["file"] == "train.jsonl"
+    old.link(new.path)
+    assert Store(new.path).account == old.account
+
+
+def test_a_link_from_another_file_system_is_a_copy_that_outlasts_the_cache(tmp_path, monkeypatch):
+    def refuse(*_):
+        raise OSError(errno.EXDEV, "Invalid cross-device link")
+
+    store = prepare(Lines(["ab"]), Letters(), bad_rows="fail")
+    monkeypatch.setattr(os, "link", refuse)
+    store.link(tmp_path / "a.arrow")
+    store.path.unlink()
+    assert texts_of(Store(tmp_path / "a.arrow")) == ["ab"]
 
 
 def test_a_damaged_cache_file_is_built_again():

@@ -85,6 +85,7 @@ class LabelledEncoder(RowEncoder[_Read]):
         own = expected, tokenizer.truncation_side, tokenizer.model_input_names
         super().__init__(Codec(tokenizer), settings, source, *own)
         self._tokenizer, self._expected, self._format = tokenizer, expected, Format(source)
+        self.parallel = not (expected.lines and self._format)
         self._columns = Columns(ROLES, source.columns)
         self.only_roles = None if expected.keep_columns else ROLES
         self._roles: dict[str, list[str]] = {}

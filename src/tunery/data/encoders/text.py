@@ -20,7 +20,8 @@ from tunery.data.encoders.tokenize import Cutter, Piece, PieceTokenizer, Tokeniz
 from tunery.data.readers import Opened
 from tunery.data.rows import Detected, Dropped, Row
 from tunery.data.schema.shapes import ROLES
-from tunery.data.store.prepare import Chunk, Outcome, overlapped
+from tunery.data.store.prepare import Chunk, Outcomes
+from tunery.data.store.workers import overlapped
 from tunery.settings.tokenizing import Tokenizing
 
 _NO_TEXT = "no text to train on"
@@ -53,7 +54,7 @@ class TextEncoder(BaseEncoder):
         blocks = f"{'joined ' * self._join}in blocks of up to {self.limit:,} tokens"
         return Detected(f"{self._documents.detect(rows)}, {blocks}")
 
-    def stream(self, chunks: Iterator[Chunk], images: object = None) -> Iterator[Outcome]:
+    def stream(self, chunks: Iterator[Chunk], images: object = None) -> Outcomes:
         around, nothing = (self._before, self._after), ((), ())
         tokenize = PieceTokenizer(self.codec, *(nothing if self._wrap else around))
         blocks = (_JoinedBlocks if self._join else _Blocks)(self.limit, around if self._wrap else None)

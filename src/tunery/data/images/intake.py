@@ -86,6 +86,17 @@ class Received:
         return spool
 
 
+class Elsewhere(Received):
+    """For a worker process, which gives up at an image: only `received` can keep one."""
+
+    def __init__(self, received: Received) -> None:
+        super().__init__(received.processor, urls=False)
+        self.expected = received.expected
+
+    def take(self, image: object, file: str = "") -> str:
+        raise NotImplementedError
+
+
 @dataclass
 class RowIntake:
     """For a row of `file`."""

@@ -2,6 +2,7 @@
 
 import copy
 import hashlib
+import pickle
 from collections.abc import Iterable, Mapping
 from contextlib import suppress
 from functools import partial
@@ -14,6 +15,13 @@ from tunery.data.rows import Dropped, Malformed, Row
 from tunery.data.schema.messages import RowError
 from tunery.data.schema.patterns import Unfilled, fill
 from tunery.settings.data import Reading
+
+
+class _Formatted(dict[str, Any]):
+    """A row's fields, with what the function has made of them."""
+
+    result: bytes
+    """Pickled at once, as the function may use the same list for its next row."""
 
 
 class Format:
@@ -33,6 +41,10 @@ class Format:
         """The row's new fields, a text, or None to drop it."""
         if self._function is None:
             return fields
+        if isinstance(fields, _Formatted):
+            if isinstance(made := pickle.loads(fields.result), RowError):
+                raise made
+            return made
         try:
             # The first rows are read twice, and it may edit its argument.
             result = self._function(copy.deepcopy(fields))
@@ -49,6 +61,18 @@ class Format:
         if result is None or isinstance(result, str):
             return result
         raise RowError(f"`format` returned {type(result).__name__}. Return a row, messages, a text or None.")
+
+    def ahead(self, rows: list[Row | Malformed]) -> list[Row | Malformed]:
+        """The rows with their results, for another process. The function may use what only this one has."""
+        return [self._ahead(row) if isinstance(row, Row) else row for row in rows] if self else rows
+
+    def _ahead(self, row: Row) -> Row:
+        fields = _Formatted(row.fields)
+        try:
+            fields.result = pickle.dumps(self(row.fields))
+        except RowError as error:
+            fields.result = pickle.dumps(error)
+        return Row(row.file, row.line, fields)
 
     def sample(self, rows: Iterable[Row | Malformed]) -> list[dict[str, Any] | str | None]:
         """What it makes of the rows that it can read. The others are reported when they are encoded."""

@@ -33,34 +33,28 @@ def cache_folder() -> Path:
 def cached(key: Sequence[str], name: str, files: Sequence[str], write: Callable[[Path], None]) -> Store:
     """The store for `key`, which `write` makes if no process has yet.
 
-    A store names its source and files in its account, so the same content under other names gets a
-    file of its own, copied from the first rather than encoded again.
+    The same content under other names is the same file, whose account takes the new names as it is read.
     """
     folder = cache_folder() / "data" / _hash([_code_digest(), *key])
-    target = folder / f"{_hash([name, *files])}.arrow"
+    target, names = folder / "examples.arrow", [name, *files]
     limit = size_limit()
     mark_used(folder)
-    if store := _first_sound([target]):
+    if store := _if_sound(target, names):
         _OPEN.add(store)
         return store
     with _locked(folder, name):
-        if not _first_sound([target]):
+        if not _if_sound(target, names):
             sweep(folder)
-            twin = _first_sound(sorted(folder.glob("*.arrow")))
             with staged(target) as stage:
-                if twin:
-                    twin.copy(stage, name, files)
-                else:
-                    write(stage)
-    _OPEN.add(store := Store(target))
+                write(stage)
+    _OPEN.add(store := Store(target, names))
     evict(folder.parent, limit, keep={held.path.parent for held in _OPEN})
     return store
 
 
-def _first_sound(paths: Sequence[Path]) -> Store | None:
-    for path in paths:
-        with suppress(StorageError):  # a missing or damaged file is built again
-            return Store(path)
+def _if_sound(path: Path, names: Sequence[str]) -> Store | None:
+    with suppress(StorageError):  # a missing or damaged file is built again
+        return Store(path, names)
     return None
 
 

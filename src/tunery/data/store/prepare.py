@@ -1,13 +1,10 @@
 """From a source's rows to its store: read, encode and write in chunks, accounting for every row."""
 
 import gc
-from collections import deque
-from collections.abc import Callable, Iterable, Iterator, Sequence
-from concurrent.futures import Future, ThreadPoolExecutor
-from contextlib import contextmanager
+from collections.abc import Callable, Generator, Iterable, Iterator, Sequence
+from contextlib import closing, contextmanager
 from dataclasses import dataclass, field
 from functools import partial
-from itertools import islice
 from pathlib import Path
 from typing import Literal, Protocol
 
@@ -15,7 +12,7 @@ from rich.progress import BarColumn, Progress, TextColumn, TimeElapsedColumn
 
 from tunery.core.console import console, printable
 from tunery.core.errors import DataError
-from tunery.core.types import Example, T, U
+from tunery.core.types import Example
 from tunery.data.images.intake import Glance, Received
 from tunery.data.readers.base import Opened, characters
 from tunery.data.rows import COUNTED, Detected, Dropped, Kept, Malformed, Row
@@ -30,6 +27,7 @@ from tunery.data.store.store import Store, Writer
 BadRows = Literal["fail", "skip"]
 Chunk = list[Row | Malformed]
 Outcome = Example | Kept | Dropped | Malformed
+Outcomes = Generator[Outcome, None, None]
 
 # A chunk ends at whichever comes first: enough to occupy the tokenizer's threads, little to hold.
 _CHUNK_ROWS = 4096
@@ -53,7 +51,7 @@ class Encoder(Protocol):
     def detect(self, rows: Sequence[Row]) -> Detected:
         """Settle the shape from the first rows. Called once, before any is encoded."""
 
-    def stream(self, chunks: Iterator[Chunk], images: Received | None = None) -> Iterator[Outcome]:
+    def stream(self, chunks: Iterator[Chunk], images: Received | None = None) -> Outcomes:
         """The examples, and the rows that are not in them, `Malformed` ones included. The rest are kept."""
 
 
@@ -67,11 +65,14 @@ def prepare(opened: Opened, encoder: Encoder, *, bad_rows: BadRows) -> Store:
         written, images = True, encoder.receive(files, path.parent)
         with Writer(path, images) as writer, _progress(opened.name) as progress, _light_collections():
             reading = _Reading(opened, encoder, images, partial(progress.advance, progress.task_ids[0]))
-            for outcome in encoder.stream(reading.chunks(), images):
-                if isinstance(outcome, Malformed) and bad_rows == "fail":
-                    remedy = reading.remedy(outcome)
-                    raise DataError(f"{outcome.file}:{outcome.line}: {outcome.reason}\n{remedy}")
-                _record(outcome, writer)
+            with closing(encoder.stream(reading.chunks(), images)) as outcomes:  # which ends its workers
+                for outcome in outcomes:
+                    if isinstance(outcome, Malformed) and bad_rows == "fail":
+                        remedy = reading.remedy(outcome)
+                        raise DataError(f"{outcome.file}:{outcome.line}: {outcome.reason}\n{remedy}")
+                    _record(outcome, writer)
+            if reading.failure:
+                raise reading.failure
             detected = reading.detected or Detected("no rows")
             writer.finish(name=opened.name, digest=digest, detected=detected, rows=reading.rows, files=files)
         _refuse_empty(Store(path))
@@ -85,25 +86,6 @@ def prepare(opened: Opened, encoder: Encoder, *, bad_rows: BadRows) -> Store:
     return store
 
 
-def overlapped(work: Callable[[T], U], items: Iterator[T]) -> Iterator[U]:
-    """`map`, with one item's Python running while the tokenizer, which frees the GIL, works on another.
-
-    The first item runs alone, so whatever `work` sets up on first use is set up once.
-    """
-    yield from map(work, islice(items, 1))
-    with ThreadPoolExecutor(2, "tunery-encode") as pool:
-        running: deque[Future[U]] = deque()
-        try:
-            for item in items:
-                running.append(pool.submit(work, item))
-                if len(running) > 2:
-                    yield running.popleft().result()
-            while running:
-                yield running.popleft().result()
-        finally:
-            pool.shutdown(cancel_futures=True)
-
-
 @dataclass
 class _Reading:
     """One pass over a source. The encoder detects the shape before it meets its first row."""
@@ -114,10 +96,18 @@ class _Reading:
     advance: Callable[[int], None]
     detected: Detected | None = None
     rows: int = 0
-    openings: dict[str, tuple[int, list[str]]] = field(default_factory=dict)
-    """The line and the columns of each file's first row."""
+    openings: dict[str, tuple[int, int, list[str]]] = field(default_factory=dict)
+    """For each file's first row: the rows before its chunk, its line and its columns."""
+    failure: DataError | None = None
+    """It waits for the chunks before it, so which error is told does not depend on how far we read ahead."""
 
     def chunks(self) -> Iterator[Chunk]:
+        try:
+            yield from self._read()
+        except DataError as error:
+            self.failure = error
+
+    def _read(self) -> Iterator[Chunk]:
         unused = unused_columns(self.opened.source, self.encoder.only_roles)
         for chunk in _chunks(self.opened.rows(unused)):
             if not self.detected and (rows := [row for row in chunk if isinstance(row, Row)]):
@@ -126,7 +116,7 @@ class _Reading:
             if chunk[0].file != chunk[-1].file or chunk[0].file not in self.openings:
                 for row in chunk:
                     if isinstance(row, Row) and row.file not in self.openings:
-                        self.openings[row.file] = row.line, list(row.fields)
+                        self.openings[row.file] = self.rows, row.line, list(row.fields)
             self.rows += len(chunk)
             size = _IMAGE_ROWS if self.images and (self.images.expected or self.images.count) else len(chunk)
             for start in range(0, len(chunk), size):
@@ -135,9 +125,9 @@ class _Reading:
 
     def remedy(self, bad: Malformed) -> str:
         """A file that fails at once, with columns of its own, has another shape rather than a bad row."""
-        line, own = self.openings.get(bad.file, (0, []))
-        for file, (_, other) in self.openings.items():
-            if line == bad.line and set(other) - set(own):
+        start, line, own = self.openings.get(bad.file, (0, 0, []))
+        for file, (other_start, _, other) in self.openings.items():
+            if line == bad.line and other_start <= start and set(other) - set(own):
                 return (
                     f"This file has the columns {listing(own)}, and {file} has {listing(other)}. "
                     "A source has one shape: list such files in `data` as separate sources."

@@ -1,11 +1,12 @@
 """Examples and their account in one memory-mapped Arrow file. docs/data-cache.md gives the format."""
 
+import hashlib
 import json
 import operator
 from bisect import bisect_right
 from collections.abc import Iterator, Sequence
 from functools import cached_property
-from itertools import accumulate, chain, pairwise
+from itertools import accumulate, pairwise
 from pathlib import Path
 from typing import Any, Literal, Self, overload
 
@@ -20,6 +21,7 @@ from tunery.data.images.intake import Received
 from tunery.data.images.sources import keys_now
 from tunery.data.rows import Detected
 from tunery.data.store.account import Account, Note, Notices
+from tunery.storage.staging import link_or_copy, staged, write_text
 
 FORMAT = "1"
 _FIELDS = {"ids": "int32", "weights": "float32", "context": "int32", "types": "int32", "labels": "int32"}
@@ -38,7 +40,9 @@ _BATCH_IMAGE_BYTES = 2**24
 class Store(Sequence[Example]):
     """A finished file. Only the pages that are asked for are read."""
 
-    def __init__(self, path: str | Path) -> None:
+    def __init__(self, path: str | Path, names: Sequence[str] | None = None) -> None:
+        """`names` are the source's and its files', where the content may have been prepared under others."""
+        self._given = names
         self.read_from(path)
 
     def read_from(self, path: str | Path) -> None:
@@ -51,10 +55,19 @@ class Store(Sequence[Example]):
                 raise ValueError(f"its format is {found}, and this version of tunery reads format {FORMAT}")
             self._index = self._metadata(self._file.num_record_batches - 1)
             self._starts = [0, *accumulate(self._index["sizes"])]
+            self._built_as = [self._index["account"]["name"], *self._index["files"]]
+            beside = _names_file(self.path)
+            self._names: list[str] = list(
+                self._given or (json.loads(beside.read_bytes()) if beside.exists() else self._built_as)
+            )
+            self.name, *self.files = self._names
         except (OSError, ValueError, KeyError, TypeError) as error:
             raise StorageError(f"Cannot read the prepared data in {path}: {error}") from error
-        self.name: str = self._index["account"]["name"]
-        self.files: list[str] = self._index["files"]
+
+    @property
+    def digest(self) -> str:
+        """A hash of the examples, and so of their images. An old store has only that of its rows."""
+        return self._index.get("examples_digest", self._index["account"]["digest"])
 
     def __len__(self) -> int:
         return self._starts[-1]
@@ -103,30 +116,27 @@ class Store(Sequence[Example]):
 
     @cached_property
     def account(self) -> Account:
-        account = Account(**self._index["account"])
+        account = Account(**self._index["account"] | {"name": self.name})
         for number in self._index["noted"]:
             notes = self._metadata(number)
             account.cut += notes["cut"]
             account.dropped += notes["dropped"]
+        renamed = dict(zip(self._built_as, self._names, strict=False))
+        for note in (*account.cut, *account.dropped, *account.notices):
+            note["file"] = renamed.get(note["file"], note["file"])
         # A document is found to be empty only after later rows were read.
         order = {file: number for number, file in enumerate(self.files)}
         account.dropped.sort(key=lambda note: (order.get(note["file"], 0), note["line"]))
         return account
 
-    def copy(self, target: Path, name: str, files: Sequence[str]) -> None:
-        """Write the same examples for the same content, found under other names."""
-        renamed = dict(zip([self.name, *self.files], [name, *files], strict=False))
-        index = {**self._index, "account": {**self._index["account"], "name": name}, "files": list(files)}
-        notices = index["account"].get("notices", ())
-        index["account"]["notices"] = [{**n, "file": renamed.get(n["file"], n["file"])} for n in notices]
-        noted = set(self._index["noted"])
-        with pa.OSFile(str(target), "wb") as sink, pa.ipc.new_file(sink, _SCHEMA) as file:
-            for number in range(len(self._index["sizes"])):
-                notes = self._metadata(number) if number in noted else {}
-                for note in chain.from_iterable(notes.values()):
-                    note["file"] = renamed.get(note["file"], note["file"])
-                _write(file, self._file.get_batch(number), notes or None)
-            _write(file, _encode([], [], []), index)
+    def link(self, target: Path) -> None:
+        """Give the file a second name, which outlasts the first. Only another file system takes a copy."""
+        with staged(target) as stage:
+            link_or_copy(self.path, stage)
+            if self._names == self._built_as:
+                _names_file(target).unlink(missing_ok=True)
+            else:
+                write_text(_names_file(target), json.dumps(self._names))
 
     def _batches(self) -> Iterator[pa.RecordBatch]:
         return map(self._file.get_batch, range(self._file.num_record_batches))
@@ -153,6 +163,7 @@ class Writer:
         self._sizes: list[int] = []
         self._noted: list[int] = []
         self._tokens = self._trained_tokens = self._dropped = 0
+        self._digest = hashlib.sha256()
 
     def __enter__(self) -> Self:
         return self
@@ -200,14 +211,23 @@ class Writer:
         }
         # Arrow fixes a file's own metadata before its first batch, so the totals go on an empty last one.
         named = [[*path, key] for path, key in self._received.paths.items()] if self._received else []
-        index = {"sizes": self._sizes, "noted": self._noted, "image_files": named}
-        _write(self._file, _encode([], [], []), {**index, "account": account, "files": list(files)})
+        index: dict[str, object] = {
+            "sizes": self._sizes,
+            "noted": self._noted,
+            "image_files": sorted(named, key=str),
+        }
+        index |= {"account": account, "files": list(files), "examples_digest": self._digest.hexdigest()}
+        _write(self._file, _encode([], [], []), index)
         self._file.close()
 
     def _flush(self) -> None:
         batch = _encode(self._examples, self._lengths, self._images)
         self._tokens += self._waiting_tokens
         self._trained_tokens += int(np.count_nonzero(batch["parts"].values.field("weights").values))
+        self._digest.update(str(self._lengths).encode())
+        for name in _FIELDS:  # an image's ids spell a hash of its file
+            self._digest.update(np.from_dlpack(batch["parts"].values.field(name).values))
+        self._digest.update("".join(batch["info"].to_pylist()).encode())
         self._dropped += len(self._notes["dropped"])
         noted = any(self._notes.values())
         if noted:
@@ -216,6 +236,10 @@ class Writer:
         _write(self._file, batch, self._notes if noted else None)
         self._examples, self._lengths, self._notes = [], [], {"cut": [], "dropped": []}
         self._images, self._waiting_tokens, self._waiting_entries, self._waiting_bytes = [], 0, 0, 0
+
+
+def _names_file(store: Path) -> Path:
+    return store.with_suffix(".names.json")
 
 
 def _write(file: pa.ipc.RecordBatchFileWriter, batch: pa.RecordBatch, metadata: Any) -> None:
