@@ -22,6 +22,7 @@ from tunery.data.store.prepare import prepare
 from tunery.data.store.store import Store
 from tunery.methods.method import FeedPlan, Resolved, Stores
 from tunery.models.networks.causal import CausalNetwork
+from tunery.run.finding_teacher import with_pinned_teacher
 from tunery.run.lineage import warn_of_other_framing
 from tunery.run.resolving import resolve, resolve_again
 from tunery.run.splitting import HeldOut, new_split, saved_split, warn_of_overlap
@@ -91,6 +92,7 @@ def store_numbers(record: Mapping[str, Any], kind: str) -> dict[str, int]:
 
 
 def prepare_job(resolved: Resolved) -> Job:
+    resolved = with_pinned_teacher(resolved)
     train = {name: _store(resolved, rows) for name, rows in named(resolved.rows).items()}
     resolved = resolved.method.adapt(resolved, train)
     resolved.method.check(resolved, train)
@@ -149,7 +151,9 @@ def prepare_eval(job: Resolved, sources: Mapping[str, Opened], train: Stores, sc
 
 
 def _store(job: Resolved, rows: Opened, evaluation: bool = False) -> Store:
-    takes_images = issubclass(job.network, CausalNetwork) and not job.method.running_text
+    takes_images = issubclass(job.network, CausalNetwork) and not (
+        job.method.running_text or job.recipe.teacher
+    )
     if not takes_images and find_processor(job.tokenizer) and has_images(rows, _GLANCE):
         raise _unseen(job, rows.name)
     store = prepare(rows, job.method.encoder(job, rows, evaluation), bad_rows=job.recipe.bad_rows)

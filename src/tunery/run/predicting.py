@@ -90,8 +90,8 @@ def find(run_or_model: object, checkpoint: str | int, settings: dict[str, Any]) 
     if checkpoint == "all":
         raise SettingError("--checkpoint: one file holds one model's predictions. Give best, last or a step.")
     if isinstance(run := run_or_model, Run):
-        # Its metrics and rewards may need packages or files that are gone.
-        job, before, recipe = reopen_run(run, settings | {"eval.metrics": []}, rewards=[])
+        # Its metrics, rewards and teacher may need packages or files that are gone.
+        job, before, recipe = reopen_run(run, settings | {"eval.metrics": []}, rewards=[], teacher=None)
         job = for_new_rows(job, recipe, settings).with_settings(seed=recipe.seed)
         target, opened = targets_of(run, job, checkpoint)[0], _opened(new_sources(data, recipe))
         if is_encoder(job.config) and not issubclass(job.network, ClassifierNetwork):
