@@ -50,6 +50,7 @@ class Lines:
 class Letters(RowEncoder):
     max_length: int = 5
     calls: list = field(default_factory=list)
+    parallel = False  # its calls are counted in this process
 
     def fingerprint(self):
         return str(self.max_length)
@@ -85,7 +86,6 @@ def texts_of(store):
 @pytest.fixture(autouse=True)
 def _small_chunks(monkeypatch):
     monkeypatch.setattr(prepare_module, "_CHUNK_ROWS", 3)
-    monkeypatch.setenv("RAYON_NUM_THREADS", "1")  # the encoder's calls are counted in this process
 
 
 def test_examples_keep_their_order_across_chunks():

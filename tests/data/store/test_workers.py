@@ -37,7 +37,7 @@ def build(tiny, tmp_path, monkeypatch):
         return result(self, here, item, answer)
 
     def build(most, rows, family="llama", **settings):
-        monkeypatch.setattr("tunery.data.encoders.base.most_workers", lambda: most)
+        monkeypatch.setattr("tunery.data.encoders.spreading.most_workers", lambda: most)
         shutil.rmtree(cache_folder() / "data", ignore_errors=True)
         build.answers, before = 0, psutil.Process().children()
         data = write_jsonl(tmp_path / "rows.jsonl", rows)
@@ -66,12 +66,14 @@ def chats(size=60):
     ("rows", "settings"),
     [
         (chats(), {"max_length": 48}),
+        ([*chats()[:55], *[{"prompt": "Say"}] * 5], {"method": "distill"}),
         ([{"prompt": f"Say {n}", "chosen": "cat", "rejected": "dog" * (n % 3)} for n in range(60)], {}),
         ([{"text": f"Say {n}", "label": "ab"[n % 2]} for n in range(60)], {"method": "classify"}),
         (chats(), {"method": "grpo", "rewards": [lambda completions, **_: [0.0] * len(completions)]}),
     ],
 )
-def test_the_store_is_the_same_byte_for_byte(build, rows, settings):
+def test_the_store_is_the_same_byte_for_byte(build, tiny, rows, settings):
+    settings = settings | ({"teacher": str(tiny("llama"))} if settings.get("method") == "distill" else {})
     alone = file_of(build(0, rows, bad_rows="skip", **settings))
     assert file_of(build(3, rows, bad_rows="skip", **settings)) == alone
     assert build.answers == 16

@@ -1,11 +1,8 @@
 """What encoders have in common."""
 
 import json
-from collections.abc import Generator, Iterator, Sequence
-from contextlib import closing
+from collections.abc import Iterator, Sequence
 from dataclasses import replace
-from functools import partial
-from itertools import chain
 from pathlib import Path
 from typing import Any, Generic
 
@@ -17,22 +14,19 @@ from tunery.core.images import images_in
 from tunery.core.types import Ids, Prompted, T
 from tunery.data.chat.codec import Codec
 from tunery.data.chat.template import Chat
-from tunery.data.images.intake import Elsewhere, Received, RowIntake
+from tunery.data.encoders.spreading import spread
+from tunery.data.images.intake import Received, RowIntake
 from tunery.data.images.showing import with_tags
 from tunery.data.rows import COUNTED, Detected, Dropped, Kept, Malformed, Row
 from tunery.data.schema.columns import Roles
-from tunery.data.schema.formatting import Format
 from tunery.data.schema.images import taking
 from tunery.data.schema.messages import RowDropped, RowError
 from tunery.data.schema.notices import collecting
 from tunery.data.schema.predicted import has_failed
 from tunery.data.store.prepare import Chunk, Outcome, Outcomes
-from tunery.data.store.workers import Workers, most_workers, overlapped
 from tunery.settings.data import Source
 from tunery.settings.scopes import Scope, keys
 from tunery.settings.tokenizing import Tokenizing
-
-_CHUNKS_ALONE = 4  # about a second's work, which is all that a small source has
 
 
 class BaseEncoder:
@@ -68,31 +62,8 @@ class RowEncoder(BaseEncoder, Generic[T]):
         raise NotImplementedError
 
     def stream(self, chunks: Iterator[Chunk], images: Received | None = None) -> Outcomes:
-        with closing(self._encode_all(chunks, images)) as encoded:
-            yield from chain.from_iterable(encoded)
-
-    def _encode_all(
-        self, chunks: Iterator[Chunk], images: Received | None
-    ) -> Generator[list[Outcome], None, None]:
-        """Images are taken in by this process alone, so workers stop at the first."""
-        encode = partial(self.encode, images=images)
-
-        def first_few() -> Iterator[Chunk]:
-            """A fork must come after `detect`, which waits for a row that can be read."""
-            left = _CHUNKS_ALONE
-            while left and (chunk := next(chunks, None)):
-                left -= any(isinstance(row, Row) for row in chunk)
-                yield chunk
-
-        def while_without_images() -> Iterator[Chunk]:
-            while not (images and images.count) and (chunk := next(chunks, None)):
-                yield chunk
-
-        yield from overlapped(encode, first_few())
-        if self.parallel and (most := most_workers()):
-            there = partial(self.encode, images=images and Elsewhere(images))
-            yield from Workers(there, Format(self.source).ahead, most).map(encode, while_without_images())
-        yield from overlapped(encode, chunks)
+        reading = self.source if self.parallel else None
+        return spread(lambda images, rows: self.encode(rows, images), chunks, images, reading)
 
     def encode(self, rows: Chunk, images: Received | None = None) -> list[Outcome]:
         outcomes: list[Any] = []

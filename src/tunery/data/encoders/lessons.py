@@ -3,11 +3,11 @@
 import json
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
-from itertools import chain
 from pathlib import Path
 
 from tunery.core.types import Tokenizer
 from tunery.data.encoders.prompts import PromptEncoder
+from tunery.data.encoders.spreading import spread
 from tunery.data.encoders.supervised import SupervisedEncoder
 from tunery.data.rows import Detected, Malformed, Row
 from tunery.data.schema.columns import Columns
@@ -15,7 +15,7 @@ from tunery.data.schema.keys import is_empty
 from tunery.data.schema.messages import RowError
 from tunery.data.schema.predicted import with_prediction
 from tunery.data.schema.shapes import ROLES
-from tunery.data.store.prepare import Chunk, Outcome, overlapped
+from tunery.data.store.prepare import Chunk, Outcome, Outcomes
 from tunery.settings.data import Source
 from tunery.settings.tokenizing import Tokenizing
 
@@ -81,8 +81,8 @@ class LessonEncoder:
         found = self._answers.detect(answered)
         return replace(found, shape=f"{found.shape}; and bare prompts, for the student to answer")
 
-    def stream(self, chunks: Iterator[Chunk], images: object = None) -> Iterator[Outcome]:
-        return chain.from_iterable(overlapped(self._encode, chunks))
+    def stream(self, chunks: Iterator[Chunk], images: object = None) -> Outcomes:
+        return spread(lambda _, rows: self._encode(rows), chunks, None, self._answers.source)
 
     def _encode(self, rows: Chunk) -> list[Outcome]:
         kinds = list(map(self._is_prompt, rows))

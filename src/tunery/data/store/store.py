@@ -226,7 +226,7 @@ class Writer:
         self._trained_tokens += int(np.count_nonzero(batch["parts"].values.field("weights").values))
         self._digest.update(str(self._lengths).encode())
         for name in _FIELDS:  # an image's ids spell a hash of its file
-            self._digest.update(np.from_dlpack(batch["parts"].values.field(name).values))
+            self._digest.update(np.from_dlpack(batch["parts"].values.field(name).values).data)
         self._digest.update("".join(batch["info"].to_pylist()).encode())
         self._dropped += len(self._notes["dropped"])
         noted = any(self._notes.values())
