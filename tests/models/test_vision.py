@@ -1,5 +1,6 @@
 """Images in training and sampling, against the stock model and its processor."""
 
+from copy import deepcopy
 from dataclasses import replace
 
 import numpy as np
@@ -7,15 +8,18 @@ import pytest
 import torch
 from cases import CASES
 from cases.images import PAIRS, case
-from harness import EXACT, Rig, assert_agree, flat
+from harness import EXACT, Rig, assert_agree, flat, losses
 from transformers import AutoModelForImageTextToText
-from vision_models import VISION, image_rows, stock_messages, stock_processor
+from vision_models import OLDER, VISION, image_rows, stock_messages, stock_processor
 
 import tunery
+from tunery.core.errors import ModelError, SettingError
 from tunery.core.images import image_ids, images_in
 from tunery.models.backends import PADDED
 from tunery.models.batch import distinct_tokens, shared_length
+from tunery.models.loading import lora as lora_module
 from tunery.models.loading.senses import other_senses, projectors
+from tunery.models.networks.frozen import Reference
 from tunery.models.vision.cache import Encoded, TowerCache
 from tunery.run.image_costs import image_costs
 from tunery.run.seeing import first_image
@@ -82,6 +86,28 @@ def test_the_sampler_gives_the_stock_models_probabilities(family, engine, tiny, 
         with torch.no_grad():
             expected = stock_logprobs(rig, row, answer.ids[:kept]) if kept else []
         assert answer.logprobs[:kept] == pytest.approx([float(x) for x in expected], abs=1e-4)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("family", OLDER)
+def test_older_families_train_and_sample_as_their_stock_models(family, tiny, tmp_path, request, monkeypatch):
+    monkeypatch.setitem(VISION, family, OLDER[family])
+    test_the_gradient_is_the_stock_models_on_its_processors_tensors(family, False, tiny, tmp_path)
+    test_the_sampler_gives_the_stock_models_probabilities(family, "tree", tiny, tmp_path, request)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("family", ["gemma3_vl", "qwen3_vl"])
+def test_the_reference_reads_cached_images_without_the_projectors_adapter(family, tiny, tmp_path):
+    adapted, plain = (Rig(**case(family, PAIRS, lora=lora)(tiny, tmp_path)) for lora in (True, None))
+    for name, master in adapted.weights.masters.items():
+        master.data.add_(0.3 * ("modules_to_save" in name))
+    adapted.weights.refresh()
+    adapted.gradient()  # fills the cache
+    reference = Reference(adapted.network, adapted.job.base, adapted.job.tokenizer)
+    found = reference.logprobs(adapted.network, adapted.network.lay_out(adapted.examples))
+    expected = plain.network.predict(plain.network.lay_out(plain.examples)).logprobs()
+    assert torch.allclose(found, expected, atol=1e-5)
 
 
 def test_a_placeholder_that_the_policy_drew_is_no_image(tiny, tmp_path):
@@ -164,3 +190,57 @@ def test_the_plan_counts_the_towers_cache_or_else_its_activations(tiny, tmp_path
     assert 4 * costs.cached * len(image.places) == cache.get(image.key).calls[0][1].nbytes
     assert 0 < cache.room < frozen.executor.plan.room
     assert trained.executor.plan.layer_bytes > frozen.executor.plan.layer_bytes
+
+
+def test_the_cache_keeps_rows_apart_that_a_projector_of_zeros_makes_alike(tiny, tmp_path):
+    rig = Rig(**case("gemma3_vl", from_scratch=True)(tiny, tmp_path))
+    assert not rig.network.trunk.multi_modal_projector.mm_input_projection_weight.any()
+    cached = rig.gradient()
+    rig.network.vision.features.cache = None
+    assert_agree(cached, rig.gradient())
+
+
+def test_image_layers_that_are_asked_to_train_and_cannot_are_named(tiny, tmp_path, capsys):
+    settings = case("qwen3_vl")(tiny, tmp_path)
+    with pytest.raises(SettingError, match="train_vision: the adapter has no layer"):
+        Rig(**settings, lora={"targets": ["q_proj"]}, train_vision=True)
+    with pytest.raises(SettingError, match=r"unfreeze: 'visual\.blocks' is in the vision tower"):
+        Rig(**settings, freeze=["visual.blocks"], unfreeze={2: ["visual.blocks"]})
+    Rig(**settings, lora={"targets": ["q_proj", "qkv"], "train": ["norm1"]})
+    said = " ".join(capsys.readouterr().err.split())
+    assert "'qkv' does nothing" in said and "'norm1' does nothing" in said and "'q_proj'" not in said
+    assert "The projector does not train" in said
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("tower", [False, True])
+def test_an_adapter_that_learned_images_goes_on_under_the_same_targets(tower, tiny, tmp_path):
+    settings = case("qwen3_vl", lora={"targets": ["all-linear"]}, train_vision=tower)(tiny, tmp_path)
+    run = tunery.train(**EXACT, **settings, steps=1, out=tmp_path / "run")
+    assert Rig(**settings | {"model": str(run.checkpoint("last"))}).job.base.continued
+
+
+@pytest.mark.slow
+def test_a_merge_that_loses_the_projectors_update_is_not_published(tiny, tmp_path, monkeypatch):
+    settings, merge = case("smolvlm", lora={"rank": 2})(tiny, tmp_path), lora_module.merge_adapter
+
+    def forgetful(base, adapter):
+        before = deepcopy(base.model.connector)
+        model = merge(base, adapter)
+        model.model.connector = before
+        return model
+
+    monkeypatch.setattr(lora_module, "merge_adapter", forgetful)
+    with pytest.raises(ModelError, match="unlike what was trained"):
+        tunery.train(**EXACT, **settings, steps=1, lr=1e-2, out=tmp_path / "run")
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("lora", [None, {"rank": 2}])
+def test_a_text_run_that_gave_the_image_layers_moments_resumes(lora, job, tiny, tmp_path, monkeypatch):
+    settings = job | {"model": str(tiny("smolvlm")), "lora": lora}
+    with monkeypatch.context() as earlier:  # as releases did that did not know SmolVLM's layers
+        earlier.setattr("tunery.models.loading.senses.other_senses", lambda _: {})
+        whole = tunery.train(**settings | {"out": tmp_path / "whole"}, steps=2)
+        run = tunery.train(**settings, steps=1)
+    assert losses(tunery.resume(run.path, steps=2)) == pytest.approx(losses(whole))
