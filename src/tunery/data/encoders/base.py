@@ -3,8 +3,6 @@
 import json
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
-from functools import partial
-from itertools import chain
 from pathlib import Path
 from typing import Any, Generic
 
@@ -16,6 +14,7 @@ from tunery.core.images import images_in
 from tunery.core.types import Ids, Prompted, T
 from tunery.data.chat.codec import Codec
 from tunery.data.chat.template import Chat
+from tunery.data.encoders.spreading import spread
 from tunery.data.images.intake import Received, RowIntake
 from tunery.data.images.showing import with_tags
 from tunery.data.rows import COUNTED, Detected, Dropped, Kept, Malformed, Row
@@ -24,7 +23,7 @@ from tunery.data.schema.images import taking
 from tunery.data.schema.messages import RowDropped, RowError
 from tunery.data.schema.notices import collecting
 from tunery.data.schema.predicted import has_failed
-from tunery.data.store.prepare import Chunk, Outcome, overlapped
+from tunery.data.store.prepare import Chunk, Outcome, Outcomes
 from tunery.settings.data import Source
 from tunery.settings.scopes import Scope, keys
 from tunery.settings.tokenizing import Tokenizing
@@ -50,7 +49,10 @@ class BaseEncoder:
 
 
 class RowEncoder(BaseEncoder, Generic[T]):
-    """One example for each row. Rows are read one by one, and then tokenized together, on several threads."""
+    """One example for each row. Rows are read one by one, and then tokenized together."""
+
+    parallel = True
+    """Whether workers may encode. They must not call `format`, so it may be given only a row's own fields."""
 
     def read(self, row: Row) -> T | Dropped:
         """It may raise `RowError`."""
@@ -59,8 +61,9 @@ class RowEncoder(BaseEncoder, Generic[T]):
     def examples(self, read: list[tuple[Row, T]]) -> Iterator[Kept | Dropped]:
         raise NotImplementedError
 
-    def stream(self, chunks: Iterator[Chunk], images: Received | None = None) -> Iterator[Outcome]:
-        return chain.from_iterable(overlapped(partial(self.encode, images=images), chunks))
+    def stream(self, chunks: Iterator[Chunk], images: Received | None = None) -> Outcomes:
+        reading = self.source if self.parallel else None
+        return spread(lambda images, rows: self.encode(rows, images), chunks, images, reading)
 
     def encode(self, rows: Chunk, images: Received | None = None) -> list[Outcome]:
         outcomes: list[Any] = []
