@@ -41,6 +41,7 @@ def home(tiny, tmp_path_factory):
     for name, model in {
         CHAT: tiny(),
         "HuggingFaceTB/SmolLM2-360M-Instruct": tiny("qwen"),
+        "HuggingFaceTB/SmolVLM-256M-Instruct": tiny("smolvlm"),
         "distilbert/distilgpt2": tiny("gpt2", n_layer=6),
         "google-bert/bert-base-cased": tiny("bert"),
         "google-t5/t5-small": tiny("t5"),
@@ -169,6 +170,10 @@ def test_an_example_recipe_trains_with_each_file_function_and_reward_that_it_nam
     if file.parent.name == "calculator":
         pytest.skip("one recipe starts from the other, as in methods/episodes/test_tools.py")
     shutil.copytree(ROOT / "examples", "examples")
+    if file.parent.name == "digits":
+        write_digits = runpy.run_path("examples/digits/make_data.py")["write_digits"]
+        for name, numbers in {"train": range(8), "test": range(8, 10)}.items():
+            write_digits(Path(f"runs/digits-data/{name}.jsonl"), numbers)
     for name, text in STAND_INS.items():
         path = Path("../shared/data", name)
         path.parent.mkdir(parents=True, exist_ok=True)
