@@ -147,7 +147,7 @@ class AdamW:
     def load_state_dict(self, state: dict[str, Any]) -> None:
         weights = self.executor.weights
 
-        def placed(name: str, value: Any) -> Any:
+        def placed(name: str, value: object) -> Any:
             if not isinstance(value, torch.Tensor | InParts):
                 return value
             if value.ndim:

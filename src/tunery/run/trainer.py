@@ -100,7 +100,7 @@ class Trainer:
             self.team.lead(self._open)
             if isinstance(self.executor, ShardedExecutor):
                 self.background = saves = BackgroundSaves(self.executor, self.job.tokenizer, self.base_digest)
-                stack.callback(lambda: self.signals.forced or saves.close())
+                stack.callback(lambda: None if self.signals.forced else saves.close())
                 saves.refuse_unless_writable(self.run.path)
             with suppress(OSError):  # the base may be a checkpoint of a run that is still training
                 stack.enter_context(held(Path(self.job.base.name if self.job.base else "", HANDLE)))

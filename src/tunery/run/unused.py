@@ -290,7 +290,7 @@ def _value(settings: BaseModel | None, key: str, field: FieldInfo) -> Any:
     return value
 
 
-def _asks_nothing(value: Any, field: FieldInfo) -> bool:
+def _asks_nothing(value: object, field: FieldInfo) -> bool:
     """The default, or what turns an option off, as `dropout: 0` does. `header: 0` is a choice."""
     if isinstance(value, int | float | str) and field.default is None and Scope.FILES not in field.metadata:
         return not value

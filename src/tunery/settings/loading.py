@@ -82,7 +82,7 @@ def merge(base: Mapping[str, Any], changes: Mapping[str, Any]) -> dict[str, Any]
     return merged
 
 
-def _put(target: dict[str, Any], keys: list[str], value: Any) -> None:
+def _put(target: dict[str, Any], keys: list[str], value: object) -> None:
     key, old = keys[0], target.get(keys[0])
     if len(keys) > 1 and keys[1] in Source.model_fields and lists_sources(old) and len(old) > 1:
         target[key] = [merge({"one": source}, {".".join(["one", *keys[1:]]): value})["one"] for source in old]

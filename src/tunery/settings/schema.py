@@ -26,7 +26,7 @@ def json_schema() -> Schema:
     return {"$schema": "https://json-schema.org/draft/2020-12/schema", **schema, "title": "tunery recipe"}
 
 
-def _with_lone_items(node: Any) -> Any:
+def _with_lone_items(node: object) -> Any:
     """One item may stand for a list, and a number for a text."""
     if isinstance(node, list):
         return list(map(_with_lone_items, node))

@@ -99,7 +99,7 @@ class PartWriter(dcp.StorageWriter):
             folders[folder][name] = {"dtype": dtype, "shape": entry.size, "parts": parts[key]}
         for folder, tensors in folders.items():
             files = sorted({part.file for tensor in tensors.values() for part in tensor["parts"]})
-            index = {"files": files, "tensors": tensors}
+            index: dict[str, object] = {"files": files, "tensors": tensors}
             index |= {"conversions": self._conversions} if folder == WEIGHTS else {}
             (self._stage / folder / PARTS).write_text(json.dumps(index), encoding="utf-8")
 

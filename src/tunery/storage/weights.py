@@ -8,7 +8,7 @@ from collections import defaultdict
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from contextlib import ExitStack
 from pathlib import Path
-from typing import Any
+from typing import Any, BinaryIO
 
 import torch
 
@@ -35,7 +35,7 @@ def write_weights(
     numbered = [f"model-{number + 1:05}-of-{len(groups):05}.safetensors" for number in range(len(groups))]
     files = dict(zip(numbered if len(groups) > 1 else ["model.safetensors"], groups, strict=True))
     with ExitStack() as stack:
-        places = {}
+        places: dict[str, tuple[BinaryIO, int]] = {}
         for name, group in files.items():
             file = stack.enter_context((folder / name).open("wb"))
             places |= {key: (file, start) for key, start in write_header(file, group).items()}

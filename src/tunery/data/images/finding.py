@@ -6,7 +6,7 @@ import re
 from collections.abc import Iterable
 from itertools import islice
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING
 
 from tunery.core.errors import ModelError
 from tunery.core.types import Tokenizer
@@ -15,6 +15,9 @@ from tunery.data.readers.base import Opened
 from tunery.data.schema.columns import Columns
 from tunery.data.schema.formatting import Format
 from tunery.data.schema.images import COLUMNS, listed
+
+if TYPE_CHECKING:
+    from transformers import ProcessorMixin
 
 TEMPLATE_FILE = "chat_template.json"
 """Where older processors keep a template, which need not be their tokenizer's."""
@@ -49,7 +52,7 @@ def with_template_for_images(
     return tokenizer
 
 
-def tokenizer_of(processor: Any) -> Tokenizer:
+def tokenizer_of(processor: "ProcessorMixin") -> Tokenizer:
     """A live processor's tokenizer, with the rest riding along as it does with one that was loaded."""
     tokenizer = copy.copy(processor.tokenizer)
     tokenizer.processor_files = {WHOLE: processor.to_json_string().encode()}

@@ -22,6 +22,7 @@ from tunery.data.schema.messages import RowError
 
 if TYPE_CHECKING:
     from torch import Tensor
+    from transformers import BaseImageProcessor, ProcessorMixin
 
 WHOLE, IMAGES = "processor_config.json", "preprocessor_config.json"
 
@@ -144,13 +145,13 @@ class Processor:
         }
 
 
-def _in_whole_tiles(images: Any) -> bool:
+def _in_whole_tiles(images: "BaseImageProcessor") -> bool:
     """At other sizes, their own count of tiles can be wrong."""
     side, tile = images.size["longest_edge"], images.max_image_size["longest_edge"]
     return side < tile or side % tile == 0
 
 
-def _from_size(stock: Any, width: int, height: int) -> dict[str, Any] | None:
+def _from_size(stock: "ProcessorMixin", width: int, height: int) -> dict[str, Any] | None:
     """What these processors read of an image's tensors to write its tokens. Others are run on a blank one."""
     images = stock.image_processor
     match type(images).__name__.removesuffix("ImageProcessorPil"):

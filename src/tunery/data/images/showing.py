@@ -35,7 +35,7 @@ def with_pictures(records: Sequence[Record], album: Album) -> list[Record]:
     ]
 
 
-def with_tags(value: Any) -> Any:
+def with_tags(value: object) -> Any:
     """JSON with `TAG` for each mark, and for each image that it spells out."""
     if isinstance(value, dict):
         return {key: with_tags(item) for key, item in value.items()}

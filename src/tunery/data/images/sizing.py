@@ -1,11 +1,14 @@
 """`image_size`, written into the processor's files, so that inference sees images as training did."""
 
 import json
-from typing import Any
+from typing import TYPE_CHECKING
 
 from tunery.core.console import warn
 from tunery.core.types import Tokenizer
 from tunery.data.images.processor import IMAGES, WHOLE, find_processor
+
+if TYPE_CHECKING:
+    from transformers import BaseImageProcessor
 
 _GEMMA_BUDGETS = (70, 140, 280, 560, 1120)
 
@@ -28,7 +31,7 @@ def cap_images(tokenizer: Tokenizer, side: int) -> None:
     tokenizer.processor_files = files
 
 
-def _capped(images: Any, side: int) -> dict[str, object]:
+def _capped(images: "BaseImageProcessor", side: int) -> dict[str, object]:
     if hasattr(images, "max_soft_tokens"):
         tokens = min(images.max_soft_tokens, (side / images.patch_size / images.pooling_kernel_size) ** 2)
         return {"max_soft_tokens": max(n for n in _GEMMA_BUDGETS if n <= max(tokens, _GEMMA_BUDGETS[0]))}

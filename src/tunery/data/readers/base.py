@@ -84,7 +84,7 @@ def characters(row: Row | Malformed) -> int:
     return size
 
 
-def is_turn(value: Any) -> bool:
+def is_turn(value: object) -> bool:
     return isinstance(value, dict) and (
         ("role" in value and ("content" in value or "tool_calls" in value))
         or ("from" in value and "value" in value)

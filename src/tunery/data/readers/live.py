@@ -98,7 +98,7 @@ def _plain(value: Any) -> Any:
 _ENCODER = json.JSONEncoder(default=_plain, check_circular=False)
 
 
-def serialized(name: str, values: Any) -> bytes:
+def serialized(name: str, values: object) -> bytes:
     """Bytes that are equal for equal rows, which their pickles need not be."""
     try:
         return _ENCODER.encode(values).encode()

@@ -242,7 +242,7 @@ def _names_file(store: Path) -> Path:
     return store.with_suffix(".names.json")
 
 
-def _write(file: pa.ipc.RecordBatchFileWriter, batch: pa.RecordBatch, metadata: Any) -> None:
+def _write(file: pa.ipc.RecordBatchFileWriter, batch: pa.RecordBatch, metadata: object) -> None:
     file.write_batch(batch, custom_metadata=metadata and {"tunery": json.dumps(metadata)})
 
 

@@ -2,7 +2,7 @@
 
 import re
 from collections import defaultdict
-from typing import Any
+from typing import TYPE_CHECKING
 
 import torch
 from peft.tuners.tuners_utils import check_target_module_exists
@@ -11,6 +11,9 @@ from transformers import PreTrainedModel
 
 from tunery.models.loading.adapter_files import Tensors
 from tunery.models.loading.vocabulary import grow_vocabulary
+
+if TYPE_CHECKING:
+    from peft import PeftConfig
 
 PREFIX = "base_model.model."
 _WRAPPERS = ("base_model", "model", "language_model", "text_model", "vision_model")
@@ -55,7 +58,7 @@ class Names:
         return found
 
 
-def retarget(config: Any, weights: Tensors, names: Names) -> None:
+def retarget(config: "PeftConfig", weights: Tensors, names: Names) -> None:
     """Make `config` mean the layers that it meant, where they have other names here."""
     layers = dict(names.layer(key.removeprefix(PREFIX)) for key in weights)
     if all(theirs == ours for theirs, ours in layers.items()):

@@ -19,7 +19,7 @@ class _Shardable4bit(Linear4bit):
         state.absmax = self.scales.view(self.scale_type)
         return Params4bit(self.packed, quant_state=state, bnb_quantized=True)
 
-    def __setattr__(self, name: str, value: Any) -> None:
+    def __setattr__(self, name: str, value: object) -> None:
         if name != "weight":  # PEFT puts the same one back when it has dequantized it
             super().__setattr__(name, value)
 

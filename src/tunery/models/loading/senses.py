@@ -2,11 +2,14 @@
 
 import re
 from enum import Enum, auto
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from torch import nn
 
 from tunery.core.console import warn
+
+if TYPE_CHECKING:
+    from peft import LoraConfig
 
 _PROJECTOR = re.compile(
     r"\.(multi_modal_projector|connector|embed_vision|merger|deepstack_merger_list\.\d+)$"
@@ -62,7 +65,9 @@ def resting(model: nn.Module, sight: Sight) -> dict[str, nn.Module]:
     return dict(reversed(found.items()))
 
 
-def spare_other_senses(model: nn.Module, config: Any, saved: dict[str, Any] | None, sight: Sight) -> None:
+def spare_other_senses(
+    model: nn.Module, config: "LoraConfig", saved: dict[str, Any] | None, sight: Sight
+) -> None:
     """Keep an adapter's `config` off the layers that rest, unless it goes on from one that is `saved`.
 
     They are often named as the language model's, and Gemma 4's cannot take an adapter.
@@ -82,7 +87,7 @@ def spare_other_senses(model: nn.Module, config: Any, saved: dict[str, Any] | No
                 config.modules_to_save = [*(config.modules_to_save or ()), name]
 
 
-def _warn_of_idle_names(model: nn.Module, config: Any, sight: Sight) -> None:
+def _warn_of_idle_names(model: nn.Module, config: "LoraConfig", sight: Sight) -> None:
     idle = {part for layer in resting(model, sight).values() for part in layer.modules()}
     for setting, names in (("targets", config.target_modules), ("train", config.modules_to_save)):
         for wanted in sorted(names) if idle and names and not isinstance(names, str) else ():

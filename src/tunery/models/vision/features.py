@@ -8,10 +8,10 @@ from collections.abc import Callable, Iterable, Mapping, Sequence
 from contextlib import ExitStack
 from functools import partial
 from inspect import signature
-from typing import Any
 
 import torch
 from torch import Tensor, nn
+from transformers import PreTrainedModel
 from transformers.modeling_outputs import BaseModelOutputWithPooling
 
 from tunery.core.images import Album
@@ -26,7 +26,7 @@ class Features:
     """`body` is the model without its head. Without a `cache`, the tower trains."""
 
     def __init__(
-        self, body: Any, device: Device, album: Album, room: float, cache: TowerCache | None
+        self, body: PreTrainedModel, device: Device, album: Album, room: float, cache: TowerCache | None
     ) -> None:
         self.body, self.device, self.album, self.room, self.cache = body, device, album, room, cache
         self._projectors = projectors(body)
@@ -99,7 +99,7 @@ class Features:
 
 
 def stock_features(
-    body: Any, given: Mapping[str, Tensor], dtype: torch.dtype, put: Callable[[Tensor], Tensor]
+    body: PreTrainedModel, given: Mapping[str, Tensor], dtype: torch.dtype, put: Callable[[Tensor], Tensor]
 ) -> tuple[Tensor, bool]:
     """[levels, placeholders, hidden] of one image's tensors, and whether the model lists its features."""
     inputs = {

@@ -2,11 +2,11 @@
 
 from collections.abc import Sequence
 from inspect import signature
-from typing import Any
 
 import numpy as np
 import torch
 from torch import Tensor
+from transformers import PreTrainedModel
 
 from tunery.core.images import image_keys
 from tunery.core.types import Ids
@@ -14,7 +14,7 @@ from tunery.models.batch import Batch, Indices
 from tunery.models.vision.features import GRID, Features
 
 
-def obstacle(body: Any) -> str | None:
+def obstacle(body: PreTrainedModel) -> str | None:
     """Why this model cannot be given images, if it cannot."""
     taken = signature(body.forward).parameters
     if "mm_encoder_outputs" not in taken or not hasattr(body, "get_image_features"):

@@ -67,11 +67,12 @@ class _Paging(TorchFunctionMode):
         # Written before it is mapped, so that a full disk is an error and not a SIGBUS.
         file.write_bytes(torch.empty(0, dtype=torch.uint8).set_(storage).numpy().data)
         mapped = UntypedStorage.from_file(str(file), shared=True, nbytes=storage.nbytes())
+        assert isinstance(mapped, UntypedStorage)
         with suppress(PermissionError):  # on Windows it goes with its folder
             file.unlink()
         self._paged.add(mapped)
         return mapped
 
 
-def _is_in_memory(value: Any) -> bool:
+def _is_in_memory(value: object) -> bool:
     return isinstance(value, Tensor) and value.is_cpu and value.layout is torch.strided

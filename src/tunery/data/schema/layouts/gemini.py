@@ -50,7 +50,7 @@ def _tool(tool: Keys) -> list[Fields] | None:
     return [_json_schema(renamed(found, "parameters_json_schema", "parameters")) for found in functions]
 
 
-def _json_schema(value: Any, key: str = "") -> Any:
+def _json_schema(value: object, key: str = "") -> Any:
     """Gemini writes types in capitals, which templates do not know. Its SDK writes unset keys as null."""
     if isinstance(value, dict):
         return {name: _json_schema(item, name) for name, item in value.items() if item is not None}
