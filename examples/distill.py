@@ -67,7 +67,7 @@ def train(name: str, seconds: float | None = None, **settings) -> tuple[tunery.R
 parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
 parser.add_argument("--model", default="HuggingFaceTB/SmolLM2-135M-Instruct")
 parser.add_argument("--teacher", default="HuggingFaceTB/SmolLM2-360M-Instruct")
-parser.add_argument("--prompts", type=int, default=216, help="for the teacher to answer; they set the time")
+parser.add_argument("--prompts", type=int, default=144, help="for the teacher to answer; they set the time")
 parser.add_argument("--test-prompts", type=int, default=24)
 parser.add_argument("--lr", type=float, default=5e-5)
 parser.add_argument("--out", type=Path, help="a folder that keeps the runs")

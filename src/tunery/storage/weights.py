@@ -7,8 +7,9 @@ import shutil
 from collections import defaultdict
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from contextlib import ExitStack
+from io import BufferedWriter
 from pathlib import Path
-from typing import Any, BinaryIO
+from typing import Any
 
 import torch
 
@@ -35,7 +36,7 @@ def write_weights(
     numbered = [f"model-{number + 1:05}-of-{len(groups):05}.safetensors" for number in range(len(groups))]
     files = dict(zip(numbered if len(groups) > 1 else ["model.safetensors"], groups, strict=True))
     with ExitStack() as stack:
-        places: dict[str, tuple[BinaryIO, int]] = {}
+        places: dict[str, tuple[BufferedWriter, int]] = {}
         for name, group in files.items():
             file = stack.enter_context((folder / name).open("wb"))
             places |= {key: (file, start) for key, start in write_header(file, group).items()}
