@@ -11,6 +11,7 @@ import pytest
 import transformers
 from harness import EXACT
 from tiny_models import chat_rows, labelled_rows, write_jsonl, write_prose
+from vision_models import image_rows, picture, write_image_rows
 
 import tunery
 from tunery.cli.flags import recipe_values
@@ -61,6 +62,8 @@ def home(tiny, tmp_path_factory):
     for name in ("gsm8k/train", "gsm8k/test", "test", "new"):
         write_jsonl(folder / f"{name}.jsonl", sums)
     write_jsonl(folder / "chats.jsonl", chats)
+    write_image_rows(folder / "receipts.jsonl", image_rows(4))
+    picture(0).save(folder / "new.jpg")
     write_jsonl(folder / "prompts.jsonl", [{"prompt": prompt} for prompt, _ in pairs])
     write_jsonl(folder / "pairs.jsonl", [{"prompt": p, "chosen": c, "rejected": "no"} for p, c in pairs])
     rated = [row | {"label": number % 2 == 0} for number, row in enumerate(chats[:20])]

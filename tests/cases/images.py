@@ -20,5 +20,5 @@ CASES = {
     "images-lora-tower": case("qwen3_vl", lora={"rank": 4}, train_vision=True),
     "images-dpo": case("smolvlm", PAIRS),
     "images-dpo-lora": case("gemma3_vl", PAIRS, lora={"rank": 4}),
-    "images-grpo": lambda *given: rl.case("grpo")(*given) | case("qwen3_5_vl")(*given),
+    "images-grpo": lambda *given: rl.case("grpo")(*given) | case("qwen3_vl")(*given),
 }

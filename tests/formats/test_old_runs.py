@@ -54,7 +54,7 @@ def test_an_old_run_forks_and_restarts(kept, tmp_path):
     run = opened(kept, tmp_path)
     fork = tunery.resume(run, out=tmp_path / "fork")
     assert losses(fork) == pytest.approx(expected["losses"], rel=1e-3, abs=1e-5)
-    tunery.train(run.path / "recipe.yaml", out=run.path, resume=True, callbacks=[])
+    tunery.train(run.path / "recipe.yaml", out=run.path, resume=True, callbacks=[], devices=1)
     assert losses(run) == losses(fork)
 
 

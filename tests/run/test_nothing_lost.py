@@ -314,7 +314,7 @@ def test_a_resume_goes_on_without_a_damaged_best(job, capsys):
 
 
 @forks
-@pytest.mark.parametrize("where", ["link_or_copy", "_write_recipe", "_versions"])
+@pytest.mark.parametrize("where", ["data.store.store.Store.link", "run.records._write_recipe", "run.records._versions"])
 def test_the_same_command_works_after_a_kill_or_a_full_disk_at_the_start(job, monkeypatch, where):
     def full(*_):
         raise StorageError(os.strerror(errno.ENOSPC))
@@ -323,11 +323,11 @@ def test_the_same_command_works_after_a_kill_or_a_full_disk_at_the_start(job, mo
     out.mkdir()
     (out / "notes.txt").write_text("mine")
     with monkeypatch.context() as patch:
-        patch.setattr(f"tunery.run.records.{where}", die)
+        patch.setattr(f"tunery.{where}", die)
         assert in_a_fork(lambda: tunery.train(**job, steps=1)) == -signal.SIGKILL
         with pytest.raises(StorageError, match="give its command again"):
             tunery.resume(out)
-        patch.setattr(f"tunery.run.records.{where}", full)
+        patch.setattr(f"tunery.{where}", full)
         with pytest.raises(StorageError, match="No space"):
             tunery.train(**job, steps=1)
     assert {path.name for path in out.iterdir()} - {".lock"} == {"notes.txt"}
