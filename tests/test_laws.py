@@ -10,7 +10,7 @@ import tunery
 from tunery.models.backends import PADDED, Varlen
 
 
-@pytest.fixture(params=["usual", "gpu_code"])
+@pytest.fixture(params=["usual", pytest.param("gpu_code", marks=pytest.mark.slow)])
 def engine(request):
     """On a GPU, the second differs in capturing graphs however short the run."""
     if request.param == "gpu_code":
@@ -20,7 +20,13 @@ def engine(request):
     return request.param
 
 
-@pytest.fixture(params=CASES)
+def _param(name):
+    """A name without a hyphen is a method. The others vary its model or its settings."""
+    usual = "-" not in name or name in ("sft-llama", "sft-lora", "images-smolvlm")
+    return pytest.param(name, marks=() if usual else pytest.mark.slow)
+
+
+@pytest.fixture(params=list(map(_param, CASES)))
 def settings(request, tiny, tmp_path):
     return CASES[request.param](tiny, tmp_path)
 

@@ -9,6 +9,8 @@ from tunery.devices import accelerators
 from tunery.devices.accelerators import open_device
 from tunery.loop.executor import Executor
 
+pytestmark = pytest.mark.slow
+
 
 def test_the_doctor_describes_the_machine_and_checks_the_laws(capsys):
     assert main(["doctor", "--device", DEVICE]) == 0

@@ -33,7 +33,7 @@ def test_only_a_trackers_own_file_imports_more_than_the_plain_dependencies():
     project = tomllib.loads((Path(__file__).parents[2] / "pyproject.toml").read_text())["project"]
     declared = {re.split("[^\\w-]", line)[0].replace("-", "_") for line in project["dependencies"]}
     theirs = {"markupsafe", "pydantic_core", "tokenizers"}  # jinja2, pydantic and transformers bring these
-    allowed = {*sys.stdlib_module_names, *declared, *theirs, "yaml", "tunery"}
+    allowed = {*sys.stdlib_module_names, *declared, *theirs, "yaml", "PIL", "tunery"}
     for file in set(SOURCE.rglob("*.py")) - {SOURCE / "tracking" / f"{name}.py" for name in TRACKERS}:
         for node in ast.walk(ast.parse(file.read_bytes())):
             if isinstance(node, ast.Import | ast.ImportFrom):

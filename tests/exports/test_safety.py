@@ -8,7 +8,7 @@ import torch
 import tunery
 from tunery.core.errors import ModelError, SettingError, StorageError
 from tunery.exports import formats, gguf_model
-from tunery.storage.models import save_model
+from tunery.storage.models import write_model
 
 
 def contents(folder):
@@ -31,9 +31,9 @@ def contents(folder):
 def test_a_damaged_export_fails_and_leaves_nothing(lora_run, tmp_path, monkeypatch, damage, message):
     def save_damaged(model, tokenizer, target):
         damage(model, tokenizer)
-        save_model(model, tokenizer, target)
+        write_model(model, tokenizer, target)
 
-    monkeypatch.setattr(formats, "save_model", save_damaged)
+    monkeypatch.setattr(formats, "write_model", save_damaged)
     with pytest.raises(ModelError, match=message):
         tunery.export(lora_run, tmp_path / "new" / "out")
     assert contents(tmp_path) == {}
@@ -87,11 +87,11 @@ def test_nothing_is_replaced(lora_run, tmp_path, existing, to):
 
 def test_what_appears_during_the_work_is_not_replaced(lora_run, tmp_path, monkeypatch):
     def save_and_intrude(model, tokenizer, target):
-        save_model(model, tokenizer, target)
+        write_model(model, tokenizer, target)
         (tmp_path / "out" / "notes").write_text("mine")
 
     (tmp_path / "out").mkdir()
-    monkeypatch.setattr(formats, "save_model", save_and_intrude)
+    monkeypatch.setattr(formats, "write_model", save_and_intrude)
     with pytest.raises(StorageError, match="replaces nothing"):
         tunery.export(lora_run, tmp_path / "out")
     assert contents(tmp_path) == {tmp_path / "out": False, tmp_path / "out" / "notes": b"mine"}

@@ -21,7 +21,7 @@ from tunery.models.kernels.fused import KERNELS, Call, Cudnn
 from tunery.models.kernels.graphs import PassGraphs
 from tunery.storage.folder import read_json
 
-pytestmark = pytest.mark.usefixtures("gpu_code")
+pytestmark = [pytest.mark.slow, pytest.mark.usefixtures("gpu_code")]
 on_a_gpu = pytest.mark.skipif(DEVICE != "cuda", reason="needs a GPU, and TUNERY_TEST_DEVICE=cuda")
 on_a_cpu = pytest.mark.skipif(DEVICE != "cpu", reason="looks at what the CPU's stand-ins record")
 LORA = {"rank": 4, "dropout": 0.0}

@@ -23,6 +23,8 @@ from tunery.models.recurrent.tree import CHUNK, Tree
 from tunery.sampling import slots, waves
 from tunery.sampling.sampler import sample
 
+pytestmark = pytest.mark.slow
+
 DATA = {"data": ROWS, "system": SYSTEM}
 KINDS = ["qwen3_5", "granite4", "lfm2"]
 

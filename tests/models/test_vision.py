@@ -68,6 +68,7 @@ def test_the_gradient_is_the_stock_models_on_its_processors_tensors(family, towe
     assert_agree(found, (loss.item(), flat(gradients)))
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("family", VISION)
 @pytest.mark.parametrize("engine", ["tree", "padded", "gpu_code"])
 def test_the_sampler_gives_the_stock_models_probabilities(family, engine, tiny, tmp_path, request):

@@ -15,7 +15,7 @@ from tunery.sampling import cache, merging, slots
 from tunery.sampling.sampler import sample
 from tunery.storage.folder import read_json
 
-pytestmark = pytest.mark.usefixtures("gpu_code")
+pytestmark = [pytest.mark.slow, pytest.mark.usefixtures("gpu_code")]
 OPTIONS = {"max_new_tokens": 40, "stop_ids": range(20), "temperature": 1.0}
 
 

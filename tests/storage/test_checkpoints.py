@@ -154,7 +154,7 @@ def test_a_run_reads_its_own_examples_while_the_cache_is_lost(job, unbroken, mon
         with file.open("r+b") as opened:
             opened.write(bytes(file.stat().st_size))
 
-    monkeypatch.setattr("tunery.run.records.link_or_copy", shutil.copyfile)
+    monkeypatch.setattr("tunery.data.store.store.link_or_copy", shutil.copyfile)
     assert losses(tunery.train(**job, steps=6, callbacks=[spoil])) == unbroken
 
 

@@ -10,6 +10,7 @@ import transformers
 from tiny_models import TEMPLATE, chat_rows, write_jsonl
 
 import tunery
+from tunery.run.records import amend
 
 KEY = "0123456789abcdef" * 2 + "01234567"
 
@@ -77,6 +78,7 @@ def broken_run(recipe, capsys):
 
         tunery.train(**{**recipe, **keys}, callbacks=[stop])
         folder = Path(recipe["out"]).rename(Path(recipe["out"]).with_name("moved"))
+        amend(tunery.Run(folder), final_steps=[])  # uploads must outlive their checkpoint, so let it go
         tunery.resume(folder, callbacks=[])
         # A tracker's failures become warnings, so a test would not see them otherwise.
         warnings = {line for line in capsys.readouterr().err.splitlines() if line.startswith("Warning: ")}

@@ -19,6 +19,8 @@ import tunery
 from tunery.core.errors import SettingError, TrainingError
 from tunery.devices.distributed import launch
 
+pytestmark = pytest.mark.slow
+
 
 @pytest.fixture
 def expected(job, tmp_path):

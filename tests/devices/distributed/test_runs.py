@@ -20,6 +20,8 @@ from tunery.devices.team import Team
 from tunery.loop.steps import train_steps
 from tunery.methods.supervised import sft
 
+pytestmark = pytest.mark.slow
+
 VARIANTS = {
     "whole": {"weight_decay": 0.1, "clip": 0.5},
     "lora": {"lora": {"rank": 4}, "new_tokens": ["<new>", "<newer>"]},

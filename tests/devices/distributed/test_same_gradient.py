@@ -12,6 +12,8 @@ from tunery.core.errors import SettingError
 from tunery.devices.team import Team
 from tunery.run.stages import describe_backend
 
+pytestmark = pytest.mark.slow
+
 WITH_GPU_CODE = ["sft-llama", "sft-lora", "grpo"]
 ON_THREE = [name for name in CASES if "-" not in name] + [
     "sft-lora",

@@ -99,7 +99,7 @@ def assert_plays(chat, thinks=True):
     assert [m["role"] for m in episode.added] == ["assistant", "tool", "assistant", "user", "assistant"]
     assert episode.added[0]["tool_calls"] == [call]
     assert (episode.added[0]["content"], episode.added[1]["content"]) == ("", "Sunny 3")
-    assert episode._toolbox._environment.heard == ["Fine.", "Still."]
+    assert episode.toolbox.environment.heard == ["Fine.", "Still."]
     assert_trained_as_sampled(chat, episode, turns)
 
     whole = chat.turn([episode.messages[0], {"role": "assistant", **wanted[0]}], episode._tools)

@@ -2,7 +2,7 @@
 
 from collections.abc import Iterator, Mapping
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 from PIL import Image
 
@@ -15,9 +15,6 @@ from tunery.data.readers.live import Generated
 from tunery.data.readers.locate import HUB_PREFIX
 from tunery.data.rows import Malformed, Row
 from tunery.settings.data import Source
-
-if TYPE_CHECKING:
-    from datasets import Dataset, IterableDataset
 
 _BATCH_BYTES = 2**22
 _DIGEST_BYTES = 2**27
@@ -69,7 +66,7 @@ def open_dataset(source: Source, data: Any, name: str, evaluation: bool) -> Open
 class _Stored(Opened):
     """A `Dataset`, whose rows are in Arrow tables."""
 
-    def __init__(self, source: Source, name: str, data: "Dataset | IterableDataset") -> None:
+    def __init__(self, source: Source, name: str, data: Any) -> None:
         super().__init__(source, name)
         self._data = data.take(source.limit) if source.limit and source.limit < len(data) else data
         table = data.data
@@ -92,7 +89,7 @@ class _Stored(Opened):
                 fields = without_padding(dict(zip(batch, values, strict=True)))
                 yield Row(self.name, number, self._sizes | left | fields if left else fields)
 
-    def _decoded(self, data: "Dataset | IterableDataset") -> Rows:
+    def _decoded(self, data: Any) -> Rows:
         """A `format` function gets PIL images, as from the data set itself."""
         for index in range(len(data)):
             try:

@@ -68,7 +68,7 @@ class Reference:
 
     def __init__(self, policy: LanguageNetwork, base: ModelRef | None, tokenizer: Tokenizer) -> None:
         self._adapters = [module for module in policy.modules() if hasattr(module, "_disable_adapters")]
-        self._network: Any = None
+        self._network: LanguageNetwork | None = None
         if base and not self._adapters:  # a live model that is only scored is its own
             self._network = load_frozen(base, type(policy), policy.device, tokenizer, policy.shards)
             _lend_images(policy, self._network)
