@@ -34,7 +34,9 @@ def test_only_a_trackers_own_file_imports_more_than_the_plain_dependencies():
     declared = {re.split("[^\\w-]", line)[0].replace("-", "_") for line in project["dependencies"]}
     theirs = {"markupsafe", "pydantic_core", "tokenizers"}  # jinja2, pydantic and transformers bring these
     allowed = {*sys.stdlib_module_names, *declared, *theirs, "yaml", "PIL", "tunery"}
-    for file in set(SOURCE.rglob("*.py")) - {SOURCE / "tracking" / f"{name}.py" for name in TRACKERS}:
+    optional = {SOURCE / "tracking" / f"{name}.py" for name in TRACKERS}
+    optional.add(SOURCE / "models/loading/packed.py")  # imported only for a model in 4 bits
+    for file in set(SOURCE.rglob("*.py")) - optional:
         for node in ast.walk(ast.parse(file.read_bytes())):
             if isinstance(node, ast.Import | ast.ImportFrom):
                 for name in (

@@ -3,7 +3,7 @@
 import copy
 from collections.abc import Iterable, Iterator
 from contextlib import ExitStack, contextmanager
-from typing import Any
+from typing import TYPE_CHECKING, Any, cast
 
 import torch
 from torch import nn
@@ -22,6 +22,9 @@ from tunery.models.vision.features import Features
 from tunery.models.vision.inputs import Vision
 from tunery.models.weights.masters import Weights, gathered
 from tunery.storage.models import carried
+
+if TYPE_CHECKING:
+    from torch.distributed.fsdp import FSDPModule
 
 
 def frozen(network: N) -> N:
@@ -83,7 +86,7 @@ class Reference:
         with self._network.taking(policy.backend):
             found = self._network(lambda network, batch: network.predict(batch).logprobs(temperature), batch)
         if self._network.shards:
-            self._network.reshard()  # FSDP leaves the root gathered
+            cast("FSDPModule", self._network).reshard()  # FSDP leaves the root gathered
         return found
 
     @contextmanager
