@@ -69,8 +69,3 @@ def whole_images(ids: Ids, length: int) -> int:
     if not len(later) or later[0] < -_HALF:
         return length
     return int(np.flatnonzero(ids[:length] < -_HALF)[-1])
-
-
-def with_placeholder(ids: Ids, placeholder: int) -> Ids:
-    """As the model's own processor gives them."""
-    return np.where(ids < 0, placeholder, ids).astype(np.int32)

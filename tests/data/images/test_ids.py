@@ -6,7 +6,7 @@ import torch
 import transformers
 from vision_models import VISION, image_rows, picture, stock_messages, stock_processor, write_image_rows
 
-from tunery.core.images import images_in, with_placeholder
+from tunery.core.images import images_in
 from tunery.data.images.processor import find_processor
 from tunery.run.job import new_job
 from tunery.settings.loading import make_recipe
@@ -32,7 +32,7 @@ def test_ids_and_pixels_are_the_stock_processors(tiny, tmp_path, family):
             return_tensors="pt",
         )
         assert (
-            with_placeholder(example.prompt, job.config.image_token_id).tolist()
+            np.where(example.prompt < 0, job.config.image_token_id, example.prompt).tolist()
             == stock.input_ids[0].tolist()
         )
         (part,) = example.parts

@@ -26,3 +26,10 @@ def job(tiny, tmp_path):
     """Seven rows: an epoch's last step has one example, fewer than there are processes."""
     data = str(write_jsonl(tmp_path / "chats.jsonl", chat_rows(7)))
     return {**EXACT, "model": str(tiny()), "data": data, "batch_size": 3, "lr": 1e-3, "steps": 6}
+
+
+@pytest.fixture(scope="module")
+def folder(tmp_path_factory):
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setenv("TUNERY_CACHE", str(tmp_path_factory.mktemp("cache")))
+        yield tmp_path_factory.mktemp("runs")

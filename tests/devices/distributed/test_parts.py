@@ -122,13 +122,6 @@ def read_only(team, **settings):
 
 
 @pytest.fixture(scope="module")
-def folder(tmp_path_factory):
-    with pytest.MonkeyPatch.context() as patch:
-        patch.setenv("TUNERY_CACHE", str(tmp_path_factory.mktemp("cache")))
-        yield tmp_path_factory.mktemp("runs")
-
-
-@pytest.fixture(scope="module")
 def recipes(tiny, folder):
     data = str(write_jsonl(folder / "chats.jsonl", chat_rows(7)))
     plain = {"model": str(tiny()), "data": data, "batch_size": 3, "lr": 1e-3, "steps": 3, "dropout": 0.0}

@@ -147,13 +147,6 @@ def evaluated(team, **settings):
 
 
 @pytest.fixture(scope="module")
-def folder(tmp_path_factory):
-    with pytest.MonkeyPatch.context() as patch:
-        patch.setenv("TUNERY_CACHE", str(tmp_path_factory.mktemp("cache")))
-        yield tmp_path_factory.mktemp("runs")
-
-
-@pytest.fixture(scope="module")
 def recipes(tiny, folder):
     """Seven rows in batches of three: every third step has one example, and leaves a process idle."""
     data = str(write_jsonl(folder / "chats.jsonl", chat_rows(7)))
