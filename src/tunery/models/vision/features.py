@@ -11,10 +11,10 @@ from inspect import signature
 
 import torch
 from torch import Tensor, nn
-from transformers import PreTrainedModel
 from transformers.modeling_outputs import BaseModelOutputWithPooling
 
 from tunery.core.images import Album
+from tunery.core.types import PreTrainedModel
 from tunery.devices.device import Device
 from tunery.models.loading.senses import projectors
 from tunery.models.vision.cache import Encoded, TowerCache

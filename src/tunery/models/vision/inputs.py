@@ -6,10 +6,9 @@ from inspect import signature
 import numpy as np
 import torch
 from torch import Tensor
-from transformers import PreTrainedModel
 
 from tunery.core.images import image_keys
-from tunery.core.types import Ids
+from tunery.core.types import Ids, PreTrainedModel
 from tunery.models.batch import Batch, Indices
 from tunery.models.vision.features import GRID, Features
 
