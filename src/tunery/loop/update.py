@@ -33,7 +33,7 @@ def learning_rate(settings: Optimizing, step: int, steps: int) -> float:
         return settings.lr * step / warmup
     done = (step - 1 - warmup) / (steps - warmup)
     factors = {"constant": 1.0, "linear": 1 - done, "cosine": (1 + math.cos(math.pi * done)) / 2}
-    return settings.lr * factors[settings.schedule]
+    return settings.lr * factors[settings.schedule or "cosine"]
 
 
 class AdamW:

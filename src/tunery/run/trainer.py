@@ -28,6 +28,7 @@ from tunery.run.claiming import Anchor
 from tunery.run.display import Display
 from tunery.run.eval_sets import BEST_ROUND
 from tunery.run.job import Job
+from tunery.run.plateau import early_check, warn_of_plateau
 from tunery.run.publishing import Trained, as_trained, publish
 from tunery.run.records import MetricsFile, amend
 from tunery.run.replacing import delete_replaced
@@ -192,6 +193,8 @@ class Trainer:
         if self.writing and self.background and self.background.is_over():
             self._await_save()
         self._evaluate_if(self._is_due(self.recipe.eval.every))
+        if self.team.leads and self.step in (early_check(self.job.steps), self.job.steps):
+            warn_of_plateau(self.job, self.run.metrics)
         requests = self.team.lead(lambda: ask(self.callbacks, self.latest.added_to(step)))
         self._evaluate_if("evaluate" in requests)
         overdue = not self.recipe.save.every and time.monotonic() - self.saved_at > _SECONDS_BETWEEN_SAVES

@@ -23,9 +23,9 @@ class Optimizing(Seeded):
     shuffle: InTraining[OfLearning[bool]] = True
     """Take the examples in a new order each epoch."""
     lr: InTraining[Adjustable[NonNegativeFloat | None]] = None
-    """The peak learning rate. Default: by method; for sft, 0.12 / hidden size up to 2e-4 (LoRA: 2e-4)."""
-    schedule: InTraining[Adjustable[Literal["constant", "linear", "cosine"]]] = "cosine"
-    """How the learning rate falls after the warm-up."""
+    """The peak learning rate. Default: by method, LoRA and the size of the model."""
+    schedule: InTraining[Adjustable[Literal["constant", "linear", "cosine"] | None]] = None
+    """How the learning rate falls after the warm-up. Default: cosine; for RL, constant."""
     warmup: InTraining[Adjustable[NonNegativeFloat]] = 0
     """Steps over which the learning rate rises; below 1, a share of the run."""
     weight_decay: Annotated[Adjustable[NonNegativeFloat], Needs.TRAINING | Needs.ADAMW] = 0

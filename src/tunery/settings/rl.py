@@ -37,7 +37,7 @@ def _as_reward(value: object) -> Any:
 
 class Rollout(Section):
     size: PositiveInt | None = None
-    """Completions sampled at a time. Default: the fewest batches of whole groups; 4 or more for ppo, nlpo."""
+    """Completions sampled at a time. Default: the fewest batches of whole groups."""
     group: PositiveInt | None = None
     """Completions of each prompt. Default: 8 for grpo, else 1."""
     passes: PositiveInt | None = None
@@ -49,8 +49,8 @@ class Rollout(Section):
 
 
 class Kl(Section):
-    coefficient: NonNegativeFloat = 0.04
-    """The penalty for each nat by which a token departs from the starting model."""
+    coefficient: NonNegativeFloat | None = None
+    """The penalty for each nat of KL from the base model. Default: 0.04 with a reward model or target, else 0."""
     target: PositiveFloat | None = None
     """The KL per token that the coefficient is adapted to hold. Default: the coefficient is fixed."""
 
@@ -82,6 +82,8 @@ class Trpo(Section):
     """Conjugate gradient steps in an update."""
     damping: PositiveFloat = 0.1
     """What is added to the diagonal of the Fisher matrix."""
+    fisher_share: Annotated[float, Field(gt=0, le=1)] = 0.125
+    """The share of a batch's completions from which the Fisher matrix is estimated."""
 
 
 class EpisodeSettings(Section):
@@ -144,6 +146,6 @@ class RewardSettings(EpisodeSettings):
                 f"{method} runs no tools or environment: set method to one of {', '.join(REWARDED)}. "
                 "To train on calls that are written out, put the tools' schemas in a `tools` column"
             )
-        if self.kl.target and not self.kl.coefficient:
+        if self.kl.target and self.kl.coefficient == 0:
             raise ValueError("kl.target scales kl.coefficient, which must then be above 0")
         return self

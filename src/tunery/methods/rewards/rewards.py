@@ -162,7 +162,7 @@ def _resolve(
     is_function = callable(path) or is_reference(path)
     if not is_function and not isinstance(path, str):
         raise SettingError(f"rewards: {path!r:.60} is not a function, a metric's name or a model's name.")
-    if not is_function and not _is_metric(path):
+    if is_model(path):
         model = find_model(path, reward.label)
         return reward.name or model.name, model
     if reward.label:
@@ -170,6 +170,10 @@ def _resolve(
     if not is_function:
         return reward.name or path, scorer(path, answer_pattern)
     return reward.name or function_name(path), load_function(path, "rewards")
+
+
+def is_model(path: object) -> bool:
+    return isinstance(path, str) and not (path.startswith(LIVE) or is_reference(path) or _is_metric(path))
 
 
 def _is_metric(name: str) -> bool:

@@ -37,7 +37,7 @@ def credit(policy: Policy, completions: list[Completion], rewards: Numbers) -> l
     centred, estimates = rewards - (rewards[known].mean() if len(known) else 0), []
     for place in known:
         found = completions[place]
-        earned = policy.control.coefficient * np.subtract(found.reference, found.logprobs)
+        earned = policy.control.coefficient * np.subtract(found.reference or found.logprobs, found.logprobs)
         earned[-1] += centred[place]
         estimates.append(gae(earned, np.array(found.values), critic.gamma, critic.lam))
     for place, estimate, advantages in zip(known, estimates, whiten(estimates), strict=True):

@@ -41,9 +41,13 @@ def _losses(policy: Policy, network: LanguageNetwork, batch: Batch) -> TokenLoss
     new, noted = network.predict(batch).logprobs(policy.temperature), Noted.of(batch)
     old = new.detach() if _is_fresh(policy) else noted.logprobs
     surrogate, clipped = clipped_surrogate(new, old, noted.advantages, policy.settings.ratio_clip)
+    metrics = {"clip_fraction": clipped}
+    if _is_fresh(policy):
+        metrics["sampler_gap"] = (old - noted.logprobs).abs()
+    if not policy.control.coefficient:
+        return surrogate, metrics
     kl = kl_estimate(new, noted.reference)
-    gap = {"sampler_gap": (old - noted.logprobs).abs()} if _is_fresh(policy) else {}
-    return surrogate + policy.control.coefficient * kl, {"kl": kl, "clip_fraction": clipped, **gap}
+    return surrogate + policy.control.coefficient * kl, {"kl": kl, **metrics}
 
 
 GRPO = Algorithm(measure=_measure, credit=_credit, losses=_losses, group=8, compares_groups=True)

@@ -77,7 +77,7 @@ class KlControl:
     """The coefficient of the KL penalty (Ziegler et al., 2019, arXiv:1909.08593, section 2.2)."""
 
     def __init__(self, settings: Kl) -> None:
-        self.coefficient, self._target = settings.coefficient, settings.target
+        self.coefficient, self._target = settings.coefficient or 0.0, settings.target
 
     def observe(self, kl: float) -> None:
         """After a rollout with this KL per token, move towards the target, if there is one."""

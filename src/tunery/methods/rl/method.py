@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Mapping
+from dataclasses import replace
 from functools import partial
 
 import numpy as np
@@ -15,7 +16,8 @@ from tunery.data.store.feed import DataFeed
 from tunery.loop.executor import Executor
 from tunery.methods.episodes.rollouts import EVALUATED, Episodes, episode_encoder, with_episodes
 from tunery.methods.method import Companion, FeedPlan, Method, Resolved, Scores, against_reference
-from tunery.methods.rl.policy import Algorithm, Policy
+from tunery.methods.rl.defaults import with_rl_defaults
+from tunery.methods.rl.policy import KL_SAMPLE, Algorithm, Policy
 from tunery.methods.rl.rollouts import RolloutFeed, completed, completion_text
 from tunery.methods.rl.schedule import Schedule
 from tunery.methods.supervised import sft
@@ -73,16 +75,19 @@ def _resolve(algorithm: Algorithm, job: Resolved) -> Resolved:
     if group == 1 and (algorithm.compares_groups or given.resample):
         needs = "rollout.resample" if given.resample else recipe.method
         raise SettingError(f"{needs} compares a prompt's completions: set rollout.group to 2 or more.")
-    size = given.size or math.lcm(algorithm.batches * recipe.batch_size, group)
+    size = given.size or math.lcm(recipe.batch_size, group)
     rollout = given.changed(size=size, group=group, passes=given.passes or algorithm.passes)
-    job = against_reference(job.with_settings(rollout=rollout))
+    job = against_reference(with_rl_defaults(job.with_settings(rollout=rollout)))
+    if not job.recipe.kl.coefficient:
+        job = replace(job, companions=(Companion("reference", passes=1 / KL_SAMPLE),))
     if algorithm.mask:  # it runs when a rollout is measured, and in each pass over it
         job = job.beside(Companion("mask policy", passes=1 + (rollout.passes or 1), whole=True))
     if algorithm.snapshot:  # each iteration differentiates twice
-        job = job.beside(Companion("old policy", passes=9 * recipe.trpo.iterations * (rollout.passes or 1)))
+        passes = 9 * recipe.trpo.iterations * recipe.trpo.fisher_share + 6  # and the line search
+        job = job.beside(Companion("old policy", passes=passes * (rollout.passes or 1)))
     Schedule(rollout, recipe)  # it refuses sizes that do not divide
     job = with_episodes(job)
-    return sft.resolve(job.with_defaults(lr=2e-4 if recipe.lora else 1e-5))
+    return sft.resolve(job)
 
 
 def _objective(algorithm: Algorithm, job: Resolved, network: LanguageNetwork) -> Policy:

@@ -22,6 +22,9 @@ from tunery.models.weights.masters import Weights
 from tunery.sampling.generator import Guide
 from tunery.settings.rl import RewardSettings
 
+KL_SAMPLE = 8
+"""Without a KL penalty, the reference reads one completion in this many."""
+
 
 class Mask(Stateful, Protocol):
     """Limits the tokens that the policy may choose."""
@@ -41,9 +44,8 @@ class Algorithm:
     credit: Callable[["Policy", list[Completion], Numbers], list[Completion]]
     """From the rewards, of which a missing one is NaN, to the completions with their `advantages`."""
     losses: Callable[["Policy", LanguageNetwork, Batch], TokenLosses]
-    batches: int = 1
-    """The default size of a rollout. `group` and `passes` are its other defaults."""
     group: int = 1
+    """The default of `rollout.group`, as `passes` is of `rollout.passes`."""
     passes: int = 1
     compares_groups: bool = False
     critic: bool = False
@@ -70,28 +72,28 @@ class Policy(PerToken):
         self, executor: Executor, examples: list[Example], rewards: Numbers
     ) -> tuple[list[Example], dict[str, float]]:
         """The completions with all that the loss reads, and the rollout's metrics."""
-        measured, drawn = executor.map(self._measure, examples), [e.read(Completion) for e in examples]
-        completions = [replace(found, **more) for found, more in zip(drawn, measured, strict=True)]
-        policy, reference = (
-            _joined(c.logprobs for c in completions),
-            _joined(c.reference for c in completions),
-        )
+        drawn = [example.read(Completion) for example in examples]
+        measured = _by_example(executor, partial(self.algorithm.measure, self), examples)
+        # With no penalty the KL is only logged, and a sample of the rollout is enough for that.
+        count = len(examples) if self.control.coefficient else -(-len(examples) // KL_SAMPLE)
+        for notes, more in zip(measured, _by_example(executor, self._refer, examples[:count]), strict=False):
+            notes |= more
+        completions = [replace(found, **notes) for found, notes in zip(drawn, measured, strict=True)]
+        policy = _joined(c.logprobs for c in completions[:count])
+        reference = _joined(c.reference for c in completions[:count])
         kl = float(kl_estimate(torch.from_numpy(policy), torch.from_numpy(reference)).mean())
         self.control.observe(kl)  # first, so that credit, loss and log all have one coefficient
-        metrics = {}
-        if "logprobs" in measured[0]:  # else the loss measures both, at no cost
+        metrics = {"kl": kl}
+        if "logprobs" in measured[0]:  # else the loss measures the gap, at no cost
             gaps = _joined(c.masked or c.logprobs for c in completions) - _joined(c.logprobs for c in drawn)
-            metrics = {"kl": kl, "sampler_gap": float(np.abs(gaps).mean())}
+            metrics["sampler_gap"] = float(np.abs(gaps).mean())
         metrics |= {"kl_coefficient": self.control.coefficient} if self.settings.kl.target else {}
         credited = self.algorithm.credit(self, completions, rewards)
         return [replace(e, info=info) for e, info in zip(examples, credited, strict=True)], metrics
 
-    def _measure(self, network: LanguageNetwork, batch: Batch) -> list[dict[str, Any]]:
+    def _refer(self, network: LanguageNetwork, batch: Batch) -> dict[str, torch.Tensor]:
         assert self._reference
-        found = {"reference": self._reference.logprobs(network, batch, self.temperature)}
-        found |= self.algorithm.measure(self, network, batch)
-        rows = torch.stack([*found.values()]).cpu().split([round(e.weight) for e in batch.examples], 1)
-        return [dict(zip(found, row.tolist(), strict=True)) for row in rows]
+        return {"reference": self._reference.logprobs(network, batch, self.temperature)}
 
     def state(self, weights: Weights) -> dict[str, Stateful]:
         parts = {
@@ -100,6 +102,21 @@ class Policy(PerToken):
             "mask_policy": self.mask,
         }
         return {name: cast(Stateful, part) for name, part in parts.items() if part}
+
+
+def _by_example(
+    executor: Executor,
+    measure: Callable[[LanguageNetwork, Batch], dict[str, torch.Tensor]],
+    examples: Sequence[Example],
+) -> list[dict[str, Any]]:
+    """What `measure` finds for each sampled token, as fields of each example's `Completion`."""
+
+    def split(network: LanguageNetwork, batch: Batch) -> list[dict[str, Any]]:
+        lengths = [round(example.weight) for example in batch.examples]
+        found = {name: values.cpu().split(lengths) for name, values in measure(network, batch).items()}
+        return [{name: parts[at].tolist() for name, parts in found.items()} for at in range(len(lengths))]
+
+    return executor.map(split, examples)
 
 
 def _joined(sequences: Iterable[Sequence[float]]) -> Numbers:

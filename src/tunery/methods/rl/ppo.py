@@ -27,7 +27,5 @@ def _losses(policy: Policy, network: LanguageNetwork, batch: Batch) -> TokenLoss
     return surrogate + settings.critic.weight * value, {"value_loss": value, "clip_fraction": clipped}
 
 
-PPO = Algorithm(
-    measure=critic.measure, credit=critic.credit, losses=_losses, critic=True, batches=4, passes=2
-)
+PPO = Algorithm(measure=critic.measure, credit=critic.credit, losses=_losses, critic=True, passes=2)
 METHOD = rl_method(PPO, "critic", "critic.clip", "ratio_clip")

@@ -1,8 +1,9 @@
 """Trust Region Policy Optimization (Schulman et al., 2015, arXiv:1502.05477), section 6 and appendix C.
 
 Conjugate gradient finds the natural gradient, and a line search takes the longest step along it that
-improves the surrogate within the KL bound, which is exact over the vocabulary. Advantages are PPO's. The
-critic trains apart, with Adam at `lr`, and sends no gradient into the policy, which would escape the bound.
+improves the surrogate within the KL bound. The Fisher matrix comes from a part of the batch, as in the paper;
+the bound is exact, over all of the batch and the vocabulary. Advantages are PPO's. The critic trains apart,
+with Adam at `lr`, and sends no gradient into the policy, which would escape the bound.
 
 Try: tunery train examples/sentiment-grpo.yaml --method trpo --rollout.group 1
 """
@@ -10,6 +11,7 @@ Try: tunery train examples/sentiment-grpo.yaml --method trpo --rollout.group 1
 import math
 from collections.abc import Callable, Sequence
 from dataclasses import replace
+from functools import partial
 from typing import Any
 
 import torch
@@ -34,6 +36,12 @@ from tunery.settings.optimizing import Optimizing
 
 _SHRINK = 0.7
 _TRIES = 12
+_CHUNK = 2**20
+
+
+def _dot(a: torch.Tensor, b: torch.Tensor) -> torch.Tensor:
+    """In chunks: one float32 sum over a whole model loses digits, and `a * b` would be another copy of it."""
+    return torch.stack([x @ y for x, y in zip(a.split(_CHUNK), b.split(_CHUNK), strict=True)]).sum()
 
 
 def conjugate_gradient(
@@ -41,18 +49,19 @@ def conjugate_gradient(
 ) -> torch.Tensor:
     """Approximately, the x for which `product(x)` is `target`."""
     solution, residual, direction = torch.zeros_like(target), target.clone(), target.clone()
-    first = size = residual.square().sum()
+    first = size = float(_dot(residual, residual))
     for _ in range(iterations):
         bent = product(direction)
-        curvature = (direction * bent).sum()
+        curvature = float(_dot(direction, bent))
         if not curvature > 0:  # only rounding can do that
             break
-        solution += size / curvature * direction
-        residual -= size / curvature * bent
-        before, size = size, residual.square().sum()
+        solution.add_(direction, alpha=size / curvature)
+        residual.sub_(bent, alpha=size / curvature)
+        del bent  # before the next product makes another
+        before, size = size, float(_dot(residual, residual))
         if size <= 1e-10 * first:
             break
-        direction = residual + size / before * direction
+        torch.add(residual, direction, alpha=size / before, out=direction)
     return solution
 
 
@@ -96,16 +105,19 @@ class TrustRegion:
         thaw(self.executor.network.model, weights.parameters.values(), settings, step)
         means = self.executor.backward(self.policy, examples)
         metrics = {name: float(mean.total / mean.count) for name, mean in means.items()}
-        descent, norm = -self._gradient(), float(weights.gradient_norm())
+        descent, norm = self._gradient().neg_(), float(weights.gradient_norm())
         if not math.isfinite(metrics["loss"] + norm):
             raise TrainingError(f"At step {step} the gradient is not finite. Try --precision bf16 or fp32.")
         critic_gradients = [master.grad.clone() for master in self.head.values()]  # type: ignore[union-attr]
 
-        direction = conjugate_gradient(lambda v: self.fisher(examples, v), descent, self.trpo.iterations)
+        count = math.ceil(self.trpo.fisher_share * len(examples))
+        sample = [examples[at * len(examples) // count] for at in range(count)]
+        direction = conjugate_gradient(partial(self.fisher, sample), descent, self.trpo.iterations)
         # Conjugate gradient leaves x·Fx equal to x·g, which spares one more product.
-        curvature, moved = float((direction * descent).sum()), 0.0
+        curvature, moved = float(_dot(direction, descent)), 0.0
+        del descent
         if curvature > 0:
-            moved = self._search(examples, direction * math.sqrt(2 * self.trpo.max_kl / curvature))
+            moved = self._search(examples, direction, math.sqrt(2 * self.trpo.max_kl / curvature))
 
         for master, gradient in zip(self.head.values(), critic_gradients, strict=True):
             master.grad.copy_(gradient)  # type: ignore[union-attr]
@@ -117,12 +129,13 @@ class TrustRegion:
     def fisher(self, examples: Sequence[Example], vector: torch.Tensor) -> torch.Tensor:
         """The damped Fisher matrix times `vector`: the gradient of the KL's slope along that vector."""
         parameters = [self.weights.parameters[name] for name in self.names]
+        parts = vector.split([parameter.numel() for parameter in parameters])
 
         def slope(network: LanguageNetwork, batch: Batch) -> TokenLosses:
             logits = network.predict(batch).logits(slice(None))
             kl = _divergence(self.policy, logits.detach(), logits)
             slopes = torch.autograd.grad(kl.sum(), parameters, create_graph=True, materialize_grads=True)
-            total = (torch.cat([part.flatten() for part in slopes]) * vector).sum()
+            total = torch.stack([(s.flatten() * v).sum() for s, v in zip(slopes, parts, strict=True)]).sum()
             return (total / len(kl)).expand_as(kl), {}
 
         # Only the stock model's unfused attention has a second derivative.
@@ -130,17 +143,19 @@ class TrustRegion:
             self.executor.backward(PerToken(slope), examples)
         return self._gradient().add_(vector, alpha=self.trpo.damping)
 
-    def _search(self, examples: Sequence[Example], step: torch.Tensor) -> float:
-        """Move by as much of `step` as is acceptable, and return the KL per token that it cost."""
+    def _search(self, examples: Sequence[Example], direction: torch.Tensor, length: float) -> float:
+        """Move as far along `direction` as is acceptable, and return the KL per token that it cost."""
         self.before.take(self.weights)
         start = torch.cat([self.weights.masters[name].detach().flatten() for name in self.names])
-        (loss_before, _), accepted = self._judge(examples), False
+        (loss_before, _), accepted, bound = self._judge(examples), False, self.trpo.max_kl
         try:
-            for attempt in range(_TRIES):
-                self._move_to(start + _SHRINK**attempt * step)
+            for _ in range(_TRIES):
+                self._move_to(start.add(direction, alpha=length))
                 loss, kl = self._judge(examples)
-                if accepted := loss < loss_before and kl <= self.trpo.max_kl:
+                if accepted := loss < loss_before and kl <= bound:
                     return kl
+                # A sample's Fisher matrix understates the KL, which grows with the square of the length.
+                length *= min(_SHRINK, 0.9 * math.sqrt(bound / kl)) if bound < kl < math.inf else _SHRINK
             return 0.0
         finally:
             if not accepted:

@@ -134,8 +134,13 @@ def resolve(job: Resolved) -> Resolved:
             max_length=1024
         )
     # No one rate suits all sizes: Adam's step on a layer's output grows with its width.
-    width = getattr(job.config.get_text_config(), "hidden_size", None) or 2048
-    return job.with_defaults(lr=2e-4 if job.recipe.lora else min(2e-4, round(0.12 / width, 6)))
+    return job.with_defaults(
+        lr=2e-4 if job.recipe.lora else min(2e-4, round(0.12 / hidden_size(job.config), 6))
+    )
+
+
+def hidden_size(config: PreTrainedConfig) -> int:
+    return getattr(config.get_text_config(), "hidden_size", None) or 2048
 
 
 def start_token(job: Resolved) -> int | None:
