@@ -53,7 +53,7 @@ class Recorder:
 
 def run_gpu_code(patch):
     """From here on, even the shortest run takes the GPU's layout, head, graphs and sampler."""
-    patch.setattr("tunery.run.planning._STEPS_THAT_REPAY_CAPTURE", 0)
+    patch.setattr("tunery.run.learner.memory._STEPS_THAT_REPAY_CAPTURE", 0)
     patch.setattr(Cpu, "attentions", lambda *_: ["looped", "blockwise"])
     patch.setattr(Cpu, "launch_bound_below", float("inf"))
     patch.setattr(Cpu, "capture", lambda _: Recorder())

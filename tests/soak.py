@@ -34,7 +34,7 @@ import tunery
 from tunery.commands import resume, train
 from tunery.core.console import silence
 from tunery.evaluation.evaluator import Evaluator
-from tunery.run import records
+from tunery.run.folder import records
 from tunery.run.trainer import Trainer
 from tunery.storage.folder import is_run
 

@@ -13,8 +13,8 @@ from tunery.core.errors import TuneryError
 from tunery.devices.accelerators import find_device_type, open_device
 from tunery.devices.distributed.launch import on_every_process
 from tunery.run.assembly import assemble
-from tunery.run.changing import change
 from tunery.run.job import new_job
+from tunery.run.resume.overrides import change
 from tunery.settings.loading import make_recipe
 from tunery.storage.folder import Run
 

@@ -30,7 +30,7 @@ def test_the_doctor_does_not_pass_packing_when_the_guard_has_turned_it_off(capsy
 @pytest.mark.skipif(DEVICE not in ("cpu", "cuda"), reason="it has no graphs")
 def test_the_doctor_ends_with_each_stages_speed_in_a_block_for_a_bug_report(capsys, monkeypatch, gpu_code):
     monkeypatch.setattr("tunery.commands.doctor._laws", lambda *_: [])
-    monkeypatch.setattr("tunery.run.speeds._NEW_TOKENS", 4)
+    monkeypatch.setattr("tunery.run.learner.benchmark._NEW_TOKENS", 4)
     assert main(["doctor", "--device", DEVICE]) == 0
     _, block, after = capsys.readouterr().out.split("```")
     assert not after.strip() and torch.__version__ in block and "left out" not in block

@@ -11,8 +11,8 @@ from small_runs import FLAGS, ROWS, SYSTEM, assert_as_in_training, train
 from tiny_models import chat_rows, labelled_rows, write_jsonl, write_prose
 
 import tunery
+from tunery.cli.eval_table import show
 from tunery.cli.main import main
-from tunery.cli.table import show
 from tunery.commands import evaluate as evaluating
 
 

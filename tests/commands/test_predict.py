@@ -18,8 +18,8 @@ import tunery
 from tunery.cli.main import main
 from tunery.commands import predict as predicting
 from tunery.commands.inspect import describe
+from tunery.run.inference.predict_output import PartialFile
 from tunery.run.job import new_job
-from tunery.run.partial import PartialFile
 from tunery.settings.loading import make_recipe
 
 NOTE = "prediction_note"
@@ -366,7 +366,7 @@ def test_two_processes_write_what_one_does(tiny, tmp_path):
 @pytest.mark.slow
 def test_a_killed_process_leaves_its_rows_and_no_lock(tiny, tmp_path):
     script = (
-        "import os, sys, tunery, tunery.run.partial as p; add = p.PartialFile.add\n"
+        "import os, sys, tunery, tunery.run.inference.predict_output as p; add = p.PartialFile.add\n"
         "p.PartialFile.add = lambda *given: (add(*given), os._exit(9))\n"
         f"tunery.predict(*sys.argv[1:], **{IN_CHUNKS})"
     )

@@ -15,7 +15,7 @@ from tiny_models import chat_rows, write_jsonl
 
 import tunery
 from tunery.cli.main import main
-from tunery.cli.sweeping import parse_vary
+from tunery.cli.sweep import parse_vary
 from tunery.core.errors import SettingError, StorageError, TrainingError, TuneryError
 from tunery.devices.team import Team
 from tunery.settings.grid import combinations

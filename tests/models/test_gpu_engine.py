@@ -37,7 +37,8 @@ def traced_only(monkeypatch):
     """The graphs as the compiler gets them. Generating C++ for each would take minutes."""
     if DEVICE == "cpu":
         monkeypatch.setattr(compiling, "build", torch._dynamo.lookup_backend("aot_eager_decomp_partition"))
-        monkeypatch.setattr("tunery.run.planning._STEPS_THAT_REPAY_CAPTURE", 10**6)  # they cannot be recorded
+        # They cannot be recorded.
+        monkeypatch.setattr("tunery.run.learner.memory._STEPS_THAT_REPAY_CAPTURE", 10**6)
     yield
     torch._dynamo.reset()
 
@@ -119,7 +120,7 @@ def test_one_long_sequence_gets_the_same_from_cudnn():
     [("llama", {}), ("qwen", {"lora": LORA}), ("gemma3", {}), ("llama", {"lora": LORA, "precision": "bf16"})],
 )
 def test_blocks_compile_whole_and_once_for_all_sizes(job, family, settings, traced_only, monkeypatch):
-    monkeypatch.setattr("tunery.run.planning._STEPS_THAT_REPAY_CAPTURE", 10**6)
+    monkeypatch.setattr("tunery.run.learner.memory._STEPS_THAT_REPAY_CAPTURE", 10**6)
     before, rig = compiling.graphs_built, Rig(**job(family, **settings), compile=True)
     assert rig.network.backend.compiled and rig.network.backend.whole_graphs and not rig.network.refused
     built = compiling.graphs_built
@@ -140,7 +141,7 @@ def test_compiled_4_bit_blocks_keep_no_widened_weights(job, traced_only):
 
 def test_a_compiled_run_learns_what_an_eager_one_does(job, tmp_path, monkeypatch):
     if DEVICE == "cpu":  # a recording cannot see into generated code
-        monkeypatch.setattr("tunery.run.planning._STEPS_THAT_REPAY_CAPTURE", 10**6)
+        monkeypatch.setattr("tunery.run.learner.memory._STEPS_THAT_REPAY_CAPTURE", 10**6)
     runs = [
         tunery.train(**EXACT, **job(), steps=4, batch_size=4, compile=on, out=tmp_path / f"{on}")
         for on in (True, False)

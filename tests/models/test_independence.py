@@ -84,7 +84,7 @@ def test_long_rows_keep_the_laws_when_captured_or_compiled(model, gpu_code, monk
     if compiled:  # the tests' recorder cannot record compiled code
         torch.compiler.reset()
         monkeypatch.setattr(compiling, "build", lambda graph, inputs: graph)
-        monkeypatch.setattr("tunery.run.planning._repays_capture", lambda *_: False)
+        monkeypatch.setattr("tunery.run.learner.memory._repays_capture", lambda *_: False)
     rig = Rig(model=model("phi3"), data=ROWS, compile=compiled)
     assert_laws(rig, one_at_a_time(model("phi3"), ROWS))
     assert rig.network.backend.compiled if compiled else rig.network.graphs.passes

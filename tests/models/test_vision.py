@@ -21,8 +21,7 @@ from tunery.models.loading import lora as lora_module
 from tunery.models.loading.senses import other_senses, projectors
 from tunery.models.networks.frozen import Reference
 from tunery.models.vision.cache import Encoded, TowerCache
-from tunery.run.image_costs import image_costs
-from tunery.run.seeing import first_image
+from tunery.run.learner.vision import image_costs
 from tunery.sampling.sampler import sample
 
 
@@ -187,7 +186,7 @@ def test_the_plan_counts_the_towers_cache_or_else_its_activations(tiny, tmp_path
     frozen, trained = (Rig(**settings, train_vision=tower) for tower in (False, True))
     frozen.gradient()
     costs, cache = image_costs(frozen.job), frozen.network.vision.features.cache
-    (image,) = images_in(first_image(frozen.job))
+    (image,) = images_in(frozen.job.first_image)
     assert 4 * costs.cached * len(image.places) == cache.get(image.key).calls[0][1].nbytes
     assert 0 < cache.room < frozen.executor.plan.room
     assert trained.executor.plan.layer_bytes > frozen.executor.plan.layer_bytes

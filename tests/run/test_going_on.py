@@ -19,7 +19,7 @@ from transformers import AutoModelForCausalLM
 import tunery
 from tunery.cli.main import main
 from tunery.core.errors import DataError, SettingError, StorageError, TrainingError
-from tunery.run.claiming import claimed
+from tunery.run.folder.lock import claimed
 from tunery.storage.folder import holding_checkpoints
 
 
@@ -276,7 +276,7 @@ def test_overwrite_replaces_only_a_run_of_ours(job, name):
 def test_a_kill_while_replacing_loses_nothing(job, monkeypatch):
     run = tunery.train(**job, steps=1)
     before = contents(run)
-    killed(lambda: tunery.train(**job, overwrite=True), "tunery.run.records.write_split", monkeypatch)
+    killed(lambda: tunery.train(**job, overwrite=True), "tunery.run.folder.records.write_split", monkeypatch)
     with pytest.raises(StorageError, match="holds another run"):
         tunery.train(**job)
     assert contents(run) == before

@@ -16,7 +16,7 @@ from harness import EXACT, losses, stop_at, terminate_in
 
 import tunery
 from tunery.core.errors import ModelError, SettingError, StorageError, TrainingError
-from tunery.run.records import amend
+from tunery.run.folder.records import amend
 from tunery.storage.staging import staged, sweep
 
 forks = pytest.mark.skipif(EXACT["device"] != "cpu" or sys.platform != "linux", reason="forks")

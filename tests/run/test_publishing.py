@@ -51,7 +51,9 @@ def test_a_model_that_cannot_be_saved_is_refused_before_the_first_step(job, lora
     tokenizer = AutoTokenizer.from_pretrained(job["model"])
     model.generation_config.hook = {1, 2}
     with pytest.MonkeyPatch.context() as patch:
-        patch.setattr("tunery.run.records.save_model", lambda _, __, to: shutil.copytree(job["model"], to))
+        patch.setattr(
+            "tunery.run.folder.records.save_model", lambda _, __, to: shutil.copytree(job["model"], to)
+        )
         with pytest.raises(ModelError, match="could be trained but not saved"):
             tunery.train(**job | {"model": model}, tokenizer=tokenizer, lora=lora, callbacks=[never])
     assert not Path(job["out"]).exists()

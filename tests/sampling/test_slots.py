@@ -90,7 +90,7 @@ def test_compiled_decoding_serves_any_number_of_rows_and_places(rig, monkeypatch
     if DEVICE == "cpu":
         monkeypatch.setattr(compiling, "build", torch._dynamo.lookup_backend("aot_eager"))
         monkeypatch.setattr(Recorder, "record", lambda _, work: (None, work))
-        monkeypatch.setattr("tunery.run.planning._STEPS_THAT_REPAY_CAPTURE", 10**6)
+        monkeypatch.setattr("tunery.run.learner.memory._STEPS_THAT_REPAY_CAPTURE", 10**6)
     network = rig("qwen", lora={"rank": 4}, compile=True).network
     assert network.decoder.compiled and not network.refused
     assert_as_the_stock_model(network, groups(2, 3))

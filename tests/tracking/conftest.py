@@ -10,7 +10,7 @@ import transformers
 from tiny_models import TEMPLATE, chat_rows, write_jsonl
 
 import tunery
-from tunery.run.records import amend
+from tunery.run.folder.records import amend
 
 KEY = "0123456789abcdef" * 2 + "01234567"
 

@@ -79,7 +79,7 @@ def resume(options: argparse.Namespace) -> None:
 
 def sweep(options: argparse.Namespace) -> Any:
     """Train every combination of some settings, and rank the runs."""
-    from tunery.cli.sweeping import parse_vary, show
+    from tunery.cli.sweep import parse_vary, show
     from tunery.settings.grid import combinations
 
     vary = parse_vary(options.vary)
@@ -93,8 +93,8 @@ def sweep(options: argparse.Namespace) -> Any:
 
 def evaluate(options: argparse.Namespace) -> Any:
     """Score a run's checkpoints, or any model, and write each prediction."""
+    from tunery.cli.eval_table import show
     from tunery.cli.flags import recipe_values
-    from tunery.cli.table import show
     from tunery.commands.evaluate import results
 
     settings = recipe_values(options) | ({"metrics": options.metrics} if options.metrics else {})
@@ -118,7 +118,7 @@ def predict(options: argparse.Namespace) -> None:
 
 def chat(options: argparse.Namespace) -> None:
     """Talk to a model: one prompt, or a turn for each line of standard input."""
-    from tunery.cli.prompting import lines
+    from tunery.cli.chat import lines
     from tunery.commands.chat import Conversation
     from tunery.core.console import warn
     from tunery.settings.recipe import Chatting

@@ -29,9 +29,9 @@ from tunery.models.networks.encoder import is_encoder
 from tunery.models.networks.frozen import load_frozen
 from tunery.models.networks.network import Network
 from tunery.models.networks.seq2seq import Seq2SeqNetwork
-from tunery.run.resolving import find_model
-from tunery.run.seeing import attach_album
-from tunery.run.targets import find_run, run_reading
+from tunery.run.inference.targets import find_run, run_reading
+from tunery.run.learner.vision import attach_album
+from tunery.run.pretrained.base import find_model
 from tunery.sampling.generator import Rules
 from tunery.sampling.sampler import answer_text, sample, stop_tokens
 from tunery.settings.loading import make_settings, merge

@@ -30,7 +30,7 @@ from tunery.methods.method import Learner
 from tunery.models.loading.locating import explained
 from tunery.run.assembly import assemble
 from tunery.run.job import Job, new_job
-from tunery.run.speeds import stage_speeds
+from tunery.run.learner.benchmark import stage_speeds
 from tunery.settings.loading import make_recipe
 
 Settings = dict[str, Any]

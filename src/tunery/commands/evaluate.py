@@ -15,10 +15,10 @@ from tunery.core.metric import Classes
 from tunery.devices.accelerators import open_device
 from tunery.devices.device import Device
 from tunery.evaluation.evaluator import Evaluator
-from tunery.run import predictions
 from tunery.run.assembly import assemble_for_scoring
+from tunery.run.inference import eval_output
+from tunery.run.inference.targets import Target, find_run, open_model, open_run, run_reading
 from tunery.run.job import Job
-from tunery.run.targets import Target, find_run, open_model, open_run, run_reading
 from tunery.settings.data import Reading
 from tunery.settings.loading import merge
 from tunery.storage.folder import Run, holding_checkpoints
@@ -83,11 +83,11 @@ def _score_all(
 ) -> list[Result]:
     evaluator = Evaluator(job, job.sets["eval"])
     device = open_device(job.recipe.device, job.recipe.precision)
-    destination = predictions.destination(to, run)
+    destination = eval_output.destination(to, run)
     if not evaluator.names:
         notice("The rows have no labels, so they are predicted and not scored.")
         untrained = False  # its guesses would only mix with the real predictions
-    with predictions.writer(destination) as write:
+    with eval_output.writer(destination) as write:
         score = partial(_score, job, evaluator, device, write)
         found = [score(target) for target in targets]
         if untrained and run and job.base and all(target.step for target in targets):
@@ -118,7 +118,7 @@ def _open(run: Run, checkpoint: str | int, settings: dict[str, Any]) -> tuple[Jo
 
 
 def _score(
-    job: Job, evaluator: Evaluator, device: Device, write: predictions.Write, target: Target
+    job: Job, evaluator: Evaluator, device: Device, write: eval_output.Write, target: Target
 ) -> Result:
     device.release_memory()
     learner = assemble_for_scoring(job, device, target.folder)

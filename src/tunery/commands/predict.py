@@ -27,9 +27,9 @@ from tunery.evaluation.evaluator import chunk_size
 from tunery.evaluation.predictors import Added, Predictor, choose_predictor
 from tunery.loop.executor import Executor
 from tunery.run.assembly import assemble_for_scoring
-from tunery.run.partial import PartialFile
-from tunery.run.predicting import find
-from tunery.run.targets import find_run
+from tunery.run.inference.predict_inputs import find
+from tunery.run.inference.predict_output import PartialFile
+from tunery.run.inference.targets import find_run
 from tunery.settings.hardware import Hardware
 from tunery.settings.loading import make_settings, merge
 from tunery.storage.folder import holding_checkpoints

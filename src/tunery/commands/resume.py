@@ -15,16 +15,16 @@ from tunery.evaluation.best import Best
 from tunery.evaluation.evaluator import Evaluator
 from tunery.loop.distributed import ShardedExecutor
 from tunery.loop.update import learning_rate
-from tunery.run import records
 from tunery.run.assembly import assemble
-from tunery.run.changing import change
 from tunery.run.checkpoints import final_steps, keep_for_good, tidy
-from tunery.run.claiming import claim_new, claimed, has_begun
-from tunery.run.eval_sets import BEST_ROUND, best_round, keep_sets, rescore, with_sets
-from tunery.run.forking import copy_run, earlier_fork
+from tunery.run.folder import records
+from tunery.run.folder.lock import claim_new, claimed, has_begun
 from tunery.run.job import Job, check_rewards, reopen_job, warn_of_changed_data, warn_of_unused_changes
 from tunery.run.launching import launch
 from tunery.run.publishing import rehearse
+from tunery.run.resume.eval_sets import BEST_ROUND, best_round, keep_sets, rescore, with_sets
+from tunery.run.resume.fork import copy_run, earlier_fork
+from tunery.run.resume.overrides import change
 from tunery.run.trainer import Trainer
 from tunery.settings.loading import make_recipe, make_settings
 from tunery.settings.recipe import Destination, Recipe

@@ -18,7 +18,7 @@ from tunery.devices.distributed.apart import side_by_side
 from tunery.devices.distributed.rendezvous import given_place
 from tunery.devices.team import Team
 from tunery.report.page import is_report, write_report
-from tunery.run.claiming import claimed
+from tunery.run.folder.lock import claimed
 from tunery.run.sweeps.checking import Entrant, check
 from tunery.run.sweeps.ranking import better_half, has_finished, ranked, scores, steps_done
 from tunery.settings.grid import combinations

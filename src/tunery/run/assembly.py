@@ -22,12 +22,12 @@ from tunery.models.networks.network import Network
 from tunery.models.weights.freezing import freeze
 from tunery.models.weights.masters import Weights
 from tunery.run.job import Job
-from tunery.run.models import model_to_score, trainable_model
-from tunery.run.planning import capture_ahead, describe_gathering, plan_and_climb, wants_compiling
-from tunery.run.seeing import show_images, sight
+from tunery.run.learner.backends import Stages
+from tunery.run.learner.memory import capture_ahead, describe_gathering, plan_and_climb, wants_compiling
+from tunery.run.learner.model import model_to_score, trainable_model
+from tunery.run.learner.teacher import with_teacher
+from tunery.run.learner.vision import show_images
 from tunery.run.spreading import describe_sharding, shard_count
-from tunery.run.stages import Stages
-from tunery.run.teaching import with_teacher
 
 
 def assemble(job: Job, device: Device, checkpoint: Path | None = None) -> Learner:
@@ -94,7 +94,7 @@ def _trainable_network(job: Job, device: Device, checkpoint: Path | None, shards
     network.shards, network.share_prefixes = shards, recipe.share_prefixes
     if job.balanced and isinstance(network, CausalNetwork):
         network.trim = False  # the last tokens are routed too
-    freeze(model, recipe, sight(job))
+    freeze(model, recipe, job.sight)
     show_images(job, network)
     return network
 

@@ -5,7 +5,7 @@ from itertools import count
 
 from tunery.core.console import notice, warn
 from tunery.core.errors import StorageError
-from tunery.run.records import amend
+from tunery.run.folder.records import amend
 from tunery.storage.damage import STATE, damage
 from tunery.storage.folder import CHECKPOINTS, HANDLE, STARTING, Run, best_step, record_of
 from tunery.storage.holding import unheld

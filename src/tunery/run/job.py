@@ -4,14 +4,17 @@ import math
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property
+from itertools import chain
 from pathlib import Path
 from typing import Any
 
 import numpy as np
+from torch import Tensor
 
 from tunery.core.console import notice, warn
 from tunery.core.errors import SettingError, TuneryError
-from tunery.core.types import Example, PreTrainedModel, Prompted
+from tunery.core.images import images_in
+from tunery.core.types import Example, Ids, PreTrainedModel, Prompted
 from tunery.data.images.album import StoredAlbum
 from tunery.data.images.finding import has_images
 from tunery.data.images.processor import find_processor
@@ -21,11 +24,12 @@ from tunery.data.store.feed import DataFeed, Subset
 from tunery.data.store.prepare import prepare
 from tunery.data.store.store import Store
 from tunery.methods.method import FeedPlan, Resolved, Stores
+from tunery.models.loading.senses import Sight
 from tunery.models.networks.causal import CausalNetwork
-from tunery.run.finding_teacher import with_pinned_teacher
-from tunery.run.lineage import warn_of_other_framing
+from tunery.run.holdout import HeldOut, new_split, saved_split, warn_of_overlap
+from tunery.run.pretrained.lineage import warn_of_other_framing
+from tunery.run.pretrained.teacher import with_pinned_teacher
 from tunery.run.resolving import resolve, resolve_again
-from tunery.run.splitting import HeldOut, new_split, saved_split, warn_of_overlap
 from tunery.run.unused import warn_of_unused
 from tunery.settings.data import Source
 from tunery.settings.recipe import Recipe
@@ -57,6 +61,25 @@ class Job(Resolved):
         stores = list(dict.fromkeys(one for one in sets if isinstance(one, Store) and one.account.images))
         processor = find_processor(self.tokenizer)
         return StoredAlbum(processor, stores) if stores and processor else None
+
+    @property
+    def sight(self) -> Sight:
+        """Which of the model's image layers train."""
+        if not any(store.account.images for store in self.stores["train"].values()):
+            return Sight.NONE
+        return Sight.TOWER if self.recipe.train_vision else Sight.PROJECTOR
+
+    @cached_property
+    def first_image(self) -> Ids:
+        """A row of the data, up to the token that follows its first image."""
+        stores = (store for found in self.stores.values() for store in found.values() if store.account.images)
+        ids = next(part.ids for example in chain(*stores) for part in example.parts if part.ids.min() < 0)
+        end = images_in(ids)[0].places[-1] + 1
+        return ids[: end + (end < len(ids) and ids[end] >= 0)]
+
+    @cached_property
+    def first_image_inputs(self) -> Mapping[str, Tensor] | None:
+        return self.album.inputs(images_in(self.first_image)[0].key) if self.album else None
 
     @cached_property
     def feed(self) -> FeedPlan:

@@ -24,9 +24,9 @@ from tunery.models.loading.pretrained import eos_ids, load_model, load_tokenizer
 from tunery.models.loading.quantized import is_stored_in_4_bits
 from tunery.models.networks.causal import CausalNetwork
 from tunery.models.networks.seq2seq import Seq2SeqNetwork
-from tunery.run.base import find_base
 from tunery.run.job import Job
-from tunery.run.seeing import probed_image
+from tunery.run.learner.vision import probed_image
+from tunery.run.pretrained.base import find_base
 from tunery.storage.damage import in_parts
 from tunery.storage.folder import Run
 from tunery.storage.models import carried, copy_model, write_model

@@ -10,7 +10,7 @@ from typing import Any, TypeVar
 from transformers import PreTrainedConfig, PreTrainedTokenizerBase
 
 from tunery.core.console import notice, warn
-from tunery.core.errors import ModelError, SettingError
+from tunery.core.errors import SettingError
 from tunery.core.imports import is_reference
 from tunery.core.types import Tokenizer
 from tunery.data.chat.tokenizer import prepare_tokenizer
@@ -22,35 +22,17 @@ from tunery.methods.rewards.models import ModelReward
 from tunery.methods.rewards.rewards import Rewards
 from tunery.models.loading.locating import ModelRef, locate
 from tunery.models.loading.pretrained import load_config, load_tokenizer, position_limit, processor_files
-from tunery.run.base import find_base
-from tunery.run.continuing import with_adapter
-from tunery.run.lineage import inherit, trace
+from tunery.models.loading.quantized import BNB4, quantization_of, stays_in_4_bits
+from tunery.run.pretrained.adapter import with_adapter
+from tunery.run.pretrained.base import find_base, find_model
+from tunery.run.pretrained.lineage import inherit, trace
 from tunery.settings.data import Source
-from tunery.settings.loading import LIVE, make_recipe
+from tunery.settings.loading import LIVE
 from tunery.settings.model import ModelSource
 from tunery.settings.recipe import Recipe
-from tunery.storage.damage import damage
 from tunery.storage.folder import Run, is_run
-from tunery.storage.models import is_adapter
 
 R = TypeVar("R", bound=Resolved)
-
-
-def find_model(name: str, revision: str | None = None, trust_remote_code: bool = False) -> ModelRef:
-    """`locate`, which also takes a run folder, and a checkpoint whose run knows where its base is."""
-    path = Path(name).expanduser()
-    if is_run(path):
-        return locate(str(Run(path).model), None, trust_remote_code)
-    base, home = None, path.absolute().parent.parent
-    in_run = path.absolute().parent.name == "checkpoints" and is_run(home)
-    if in_run and path.name in ("best", "last"):
-        name = str(path := Run(home).checkpoint(path.name))
-    if in_run and path.is_dir() and (problem := damage(path.absolute())):
-        raise ModelError(f"model: {problem}. Restore it from a copy, or give another checkpoint.")
-    if in_run and is_adapter(path):
-        recipe = make_recipe(Run(home).recipe).changed(trust_remote_code=trust_remote_code)
-        base = find_base(Run(home), recipe)
-    return locate(name, revision, trust_remote_code, base)
 
 
 def resolve(recipe: Recipe, evaluation: bool = False) -> Resolved:
@@ -175,3 +157,27 @@ def anchored(value: Any, key: str = "") -> Any:
         if (name or key in ("path", "template", "tokenizer", "teacher")) and Path(file).expanduser().exists():
             return str(Path(file).expanduser().absolute()) + (f":{name}" if name else "")
     return value
+
+
+def with_stored_quantization(job: Resolved) -> Resolved:
+    """Refuse what cannot train, and say what becomes of the weights. 4 bits make the run QLoRA."""
+    recipe = job.recipe
+    if job.base is None:
+        if getattr(job.config, "quantization_config", None):
+            raise SettingError(
+                "model: this live model is quantized, so it could not take the trained weights back. "
+                "Give its name or folder instead, and for QLoRA add lora=True, quantize='4bit'."
+            )
+        return job
+    if recipe.from_scratch or not (stored := quantization_of(job.base)):
+        return job
+    if stored.kind == BNB4 and not recipe.lora:
+        raise SettingError(
+            f"model: {job.base.name} is stored in 4 bits, which train only under an adapter (QLoRA). "
+            f"Add --lora, or to train all weights, give the model that it was made from."
+        )
+    if stays_in_4_bits(job.base.frozen):
+        notice("The model is stored in 4 bits, so this is QLoRA. model/ will be merged and unquantized.")
+        return job.with_settings(quantize="4bit")
+    notice(f"The model is stored in {stored.kind}. It is dequantized to train, and saved unquantized.")
+    return job

@@ -24,13 +24,13 @@ from tunery.models.weights.masters import empty
 from tunery.run.background import BackgroundSaves
 from tunery.run.callbacks import LatestEvaluation, ask, load_callbacks
 from tunery.run.checkpoints import keep_for_good, rotate
-from tunery.run.claiming import Anchor
 from tunery.run.display import Display
-from tunery.run.eval_sets import BEST_ROUND
+from tunery.run.folder.lock import Anchor
+from tunery.run.folder.overwrite import delete_replaced
+from tunery.run.folder.records import MetricsFile, amend
 from tunery.run.job import Job
 from tunery.run.publishing import Trained, as_trained, publish
-from tunery.run.records import MetricsFile, amend
-from tunery.run.replacing import delete_replaced
+from tunery.run.resume.eval_sets import BEST_ROUND
 from tunery.run.signals import Signals
 from tunery.settings.loading import as_plain
 from tunery.storage.folder import HANDLE, Run, checkpoint_path, record_of

@@ -10,7 +10,7 @@ from teams import Step, launch
 
 from tunery.core.errors import SettingError
 from tunery.devices.team import Team
-from tunery.run.stages import describe_backend
+from tunery.run.learner.backends import describe_backend
 
 pytestmark = pytest.mark.slow
 

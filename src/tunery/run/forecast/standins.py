@@ -20,9 +20,8 @@ from tunery.models.networks.network import Network
 from tunery.models.weights.freezing import freeze
 from tunery.models.weights.masters import Weights
 from tunery.run.job import Job
-from tunery.run.seeing import sight
+from tunery.run.learner.backends import Stages
 from tunery.run.spreading import frozen_bytes
-from tunery.run.stages import Stages
 
 
 def hollow_network(job: Job, device: DescribedDevice) -> Network:
@@ -37,14 +36,14 @@ def hollow_network(job: Job, device: DescribedDevice) -> Network:
 
         with torch.device("meta"), no_init_weights():
             model = add_lora(
-                model, recipe.lora, job.network.lora_task, job.base or ModelRef(""), [], sight=sight(job)
+                model, recipe.lora, job.network.lora_task, job.base or ModelRef(""), [], sight=job.sight
             )
     fill_hollow(model, device.dtype)
     network = job.network(model, device).train()
     network.share_prefixes = recipe.share_prefixes
     if job.balanced and isinstance(network, CausalNetwork):
         network.trim = False
-    freeze(model, recipe, sight(job))
+    freeze(model, recipe, job.sight)
     for layer, forward in grouped_forwards(model).items():
         install(layer, forward, traced=True)
     return network

@@ -7,18 +7,19 @@ from functools import cached_property
 
 from torch import nn
 
+from tunery.core.images import images_in
 from tunery.core.types import Example
 from tunery.devices.described import Rates
 from tunery.loop.moments import embedding_tables
 from tunery.loop.plan import Plan
 from tunery.models.batch import Batch, distinct_tokens
-from tunery.models.loading.senses import other_senses
+from tunery.models.loading.senses import Sight, other_senses
 from tunery.models.networks.network import LanguageNetwork, Network
 from tunery.models.weights.masters import Weights
-from tunery.run.forecast.images import tower_flops
 from tunery.run.job import Job
-from tunery.run.planning import decoded_rows
-from tunery.run.workload import passes_of, run_scale, some_steps
+from tunery.run.learner.memory import decoded_rows
+from tunery.run.learner.vision import image_costs
+from tunery.run.learner.workload import passes_of, run_scale, some_steps
 from tunery.sampling.cache import token_bytes
 
 _EXAMPLES = 256
@@ -106,7 +107,7 @@ class Clock:
         job, recipe = self.job, self.job.recipe
         steps = some_steps(job, _EXAMPLES, answers)
         found = {"start": self._start(), "training": run_scale(job, steps) * sum(map(self._step, steps))}
-        if flops := tower_flops(job, steps):
+        if flops := _vision_flops(job, steps):
             found["images"] = flops / self.rates.flops / self.network.device.team.size
         if job.feed.generates:
             size = recipe.rollout.size or recipe.batch_size
@@ -242,3 +243,16 @@ class Clock:
         moved = tokens * (waves * weights * network.device.dtype.itemsize + rows * cache)
         layer = _REPLAYED_DECODING if network.decoder and network.decoder.captured else self._costs.decoding
         return flops / rates.flops + moved / rates.memory + waves * tokens * self.plan.layers * layer
+
+
+def _vision_flops(job: Job, steps: Sequence[Sequence[Example]]) -> float:
+    """In the whole run, from some of its `steps`. A tower that does not train reads each image once."""
+    ids = (part.ids for step in steps for example in step for part in example.parts)
+    if not job.album or not (
+        images := {image.key: len(image.places) for row in ids for image in images_in(row)}
+    ):
+        return 0.0
+    once = image_costs(job).flops * sum(images.values())
+    if job.sight is Sight.TOWER:
+        return 3 * once * run_scale(job, steps)
+    return once * max(1, run_scale(job, steps) * min(1, job.feed.steps_per_epoch / job.steps))

@@ -15,14 +15,12 @@ from tunery.evaluation.best import Best
 from tunery.evaluation.evaluator import Evaluator
 from tunery.models.weights.freezing import freeze
 from tunery.report.ranking import most_telling
-from tunery.run import replacing
-from tunery.run.changing import restart
-from tunery.run.claiming import has_begun
+from tunery.run.folder import overwrite
+from tunery.run.folder.lock import has_begun
 from tunery.run.job import Job, prepare_job
 from tunery.run.launching import check_launch
-from tunery.run.quantized import with_stored_quantization
-from tunery.run.resolving import resolve
-from tunery.run.seeing import sight
+from tunery.run.resolving import resolve, with_stored_quantization
+from tunery.run.resume.overrides import restart
 from tunery.settings.grid import Combination, describe
 from tunery.settings.hardware import Hardware
 from tunery.settings.loading import as_plain, make_recipe
@@ -118,7 +116,7 @@ def _checked(one: Combination) -> Entrant:
 def _check_earlier(run: Run, recipe: Recipe, job: Job) -> None:
     """A run that an earlier command began has to be one that this command would."""
     if recipe.overwrite:
-        replacing.place_aside(run, recipe)
+        overwrite.place_aside(run, recipe)
         return
     restart(run, recipe)  # it refuses what no resume can change
     # A key that this command leaves out keeps its value in that run, and has its default in a new one.
@@ -146,7 +144,7 @@ def _try_on_outline(job: Job) -> None:
 
         model = add_lora(model, settings.changed(dora=False), job.network.lora_task, job.base, [])
     if settings is None:
-        freeze(model, job.recipe, sight(job))
+        freeze(model, job.recipe, job.sight)
 
 
 def _refuse_unless_comparable(one: Entrant, other: Entrant) -> None:

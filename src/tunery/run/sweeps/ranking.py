@@ -5,8 +5,8 @@ from collections.abc import Mapping, Sequence
 from typing import Any
 
 from tunery.core.console import silenced
-from tunery.run.changing import is_finished, restart
-from tunery.run.claiming import has_begun
+from tunery.run.folder.lock import has_begun
+from tunery.run.resume.overrides import is_finished, restart
 from tunery.run.sweeps.checking import Entrant
 from tunery.storage.folder import Run, best_step, checkpoint_path, checkpoints_in, read_events
 

@@ -3,7 +3,7 @@
 import shlex
 from collections.abc import Iterator
 from contextlib import contextmanager
-from typing import NamedTuple
+from typing import NamedTuple, TypeVar
 
 from transformers import PreTrainedConfig
 
@@ -15,8 +15,9 @@ from tunery.methods.distill.distill import is_decoder
 from tunery.methods.method import Companion, Resolved
 from tunery.models.loading.locating import ModelRef
 from tunery.models.loading.pretrained import load_config, load_tokenizer, position_limit
-from tunery.run.resolving import R, find_model
+from tunery.run.pretrained.base import find_model
 
+R = TypeVar("R", bound=Resolved)
 _DIGEST = "sha256:"
 """What a `teacher_revision` starts with if it pins a folder."""
 

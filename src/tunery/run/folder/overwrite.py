@@ -12,7 +12,7 @@ from tunery.core.console import notice
 from tunery.core.errors import StorageError
 from tunery.core.imports import is_reference
 from tunery.report.page import is_report
-from tunery.run.predictions import holds_predictions
+from tunery.run.inference.eval_output import holds_predictions
 from tunery.settings.loading import as_plain
 from tunery.settings.recipe import TrackerName, Training
 from tunery.storage.folder import CHECKPOINTS, FROM_THE_START, FROM_TRAINING, HANDLE, Run, is_run

@@ -17,9 +17,9 @@ from tunery.evaluation.evaluator import Evaluator
 from tunery.methods.method import Resolved
 from tunery.run.assembly import assemble_for_scoring
 from tunery.run.checkpoints import keep_for_good
+from tunery.run.folder.records import amend, write_events
+from tunery.run.holdout import warn_of_overlap
 from tunery.run.job import Job, is_at_hand, job_of, prepare_eval, store_numbers, store_path
-from tunery.run.records import amend, write_events
-from tunery.run.splitting import warn_of_overlap
 from tunery.settings.data import Source
 from tunery.settings.evaluating import Eval
 from tunery.settings.loading import as_plain

@@ -13,7 +13,7 @@ from filelock import FileLock, Timeout
 from tunery.core.console import warn
 from tunery.core.errors import StorageError
 from tunery.devices.team import Team
-from tunery.run import replacing
+from tunery.run.folder import overwrite
 from tunery.settings.recipe import Training
 from tunery.storage.folder import FROM_THE_START, FROM_TRAINING, STARTING, Run, is_run
 from tunery.storage.staging import remove, sweep, write_text
@@ -41,9 +41,9 @@ def _starting(folder: Path, settings: Training) -> Iterator[Path]:
             _clear_start(place)
         try:
             if settings.overwrite and is_run(place):
-                aside = replacing.place_aside(Run(folder), settings)
+                aside = overwrite.place_aside(Run(folder), settings)
                 write_text(place / STARTING, aside.name)
-                replacing.set_aside(aside)
+                overwrite.set_aside(aside)
             _refuse_if_taken(folder)  # another process may have been quicker
             announce(place)
             yield folder
@@ -75,10 +75,10 @@ def _clear_start(folder: Path) -> None:
     for name in ("run.json", *FROM_THE_START, *FROM_TRAINING):
         if name in announced and (folder / name).exists():
             remove(folder / name)
-    for aside in replacing.asides(folder):
+    for aside in overwrite.asides(folder):
         if aside.name in announced:
             write_text(folder / STARTING, aside.name)  # what comes back under those names is the old run's
-            replacing.put_back(aside, folder)
+            overwrite.put_back(aside, folder)
     (folder / STARTING).unlink(missing_ok=True)
 
 

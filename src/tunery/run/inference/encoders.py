@@ -20,8 +20,8 @@ from tunery.methods.classify.classify import expected
 from tunery.methods.episodes.rollouts import episode_encoder, refuse_unless_playable
 from tunery.methods.supervised import sft
 from tunery.models.networks.classifier import ClassifierNetwork
+from tunery.run.inference.targets import with_eval
 from tunery.run.job import Job, prepare_eval
-from tunery.run.targets import with_eval
 from tunery.settings.data import Source
 
 _SAMPLE_ROWS = 200

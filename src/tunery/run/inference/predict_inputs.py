@@ -13,11 +13,8 @@ from tunery.models.loading.locating import ModelRef
 from tunery.models.loading.pretrained import load_config
 from tunery.models.networks.classifier import ClassifierNetwork, has_head
 from tunery.models.networks.encoder import is_encoder
-from tunery.run.asking import holds_answers, with_rows
-from tunery.run.job import Job
-from tunery.run.live import weights_digest
-from tunery.run.resolving import find_model
-from tunery.run.targets import (
+from tunery.run.inference.encoders import holds_answers, with_rows
+from tunery.run.inference.targets import (
     Target,
     for_new_rows,
     model_job,
@@ -27,6 +24,9 @@ from tunery.run.targets import (
     take_data,
     targets_of,
 )
+from tunery.run.job import Job
+from tunery.run.pretrained.base import find_model
+from tunery.run.pretrained.live import weights_digest
 from tunery.run.unused import warn_of_unused
 from tunery.settings.data import Source
 from tunery.settings.hardware import Hardware

@@ -11,7 +11,7 @@ from typing import IO
 
 from tunery.core.errors import SettingError
 from tunery.evaluation.evaluator import Records
-from tunery.run.targets import Target
+from tunery.run.inference.targets import Target
 from tunery.storage.folder import Run, as_json, is_run
 from tunery.storage.models import is_adapter
 from tunery.storage.spreadsheet import write_csv

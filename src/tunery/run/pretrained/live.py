@@ -1,5 +1,7 @@
-"""A live model that is still the hub's: the run then names the hub id, and keeps no copy."""
+"""A model object from the caller: scoring it without changing it, and finding its original on the hub."""
 
+import copy
+import hashlib
 from contextlib import suppress
 from pathlib import Path
 from typing import Any
@@ -9,22 +11,47 @@ from huggingface_hub import constants
 from huggingface_hub.errors import HFValidationError
 from huggingface_hub.file_download import repo_folder_name
 from huggingface_hub.utils import validate_repo_id
+from torch import nn
 from transformers import PreTrainedConfig, PreTrainedModel
 
 from tunery.core.console import notice
-from tunery.core.errors import ModelError
+from tunery.core.errors import ModelError, SettingError
 from tunery.models.loading.locating import ModelRef, locate
 from tunery.models.loading.pretrained import load_model
-from tunery.run.job import Job
 
 _HARMLESS = ("_name_or_path", "transformers_version", "dtype", "use_cache", "pad_token_id")
 
 
-def hub_original(job: Job) -> ModelRef | None:
+def borrowed(model: object) -> nn.Module:
+    """A twin with layers and a config of its own, over the same weights, which scoring never writes to."""
+    if not isinstance(model, nn.Module) or not isinstance(stock := stock_of(model), PreTrainedModel):
+        raise SettingError(
+            f"{model!r:.60} is not a run folder, a model's folder, a hub id or a transformers model."
+        )
+    if stock is not model and model.active_peft_config.is_prompt_learning:  # type: ignore[union-attr]
+        raise SettingError("model: this live model learned a soft prompt, which cannot be scored. Use LoRA.")
+    # Quantized weights are of other classes, which know how to copy themselves.
+    views = {id(p): nn.Parameter(p.detach(), False) for p in model.parameters() if type(p) is nn.Parameter}
+    twin = copy.deepcopy(model, views)
+    stock_of(twin).config.architectures = [type(stock).__name__]  # it still names the checkpoint's class
+    return twin
+
+
+def stock_of(model: nn.Module) -> PreTrainedModel:
+    return getattr(model, "get_base_model", lambda: model)()
+
+
+def weights_digest(model: nn.Module) -> str:
+    digest = hashlib.sha256()
+    for weight in model.state_dict().values():
+        digest.update(weight.cpu().flatten().view(torch.uint8).numpy())
+    return digest.hexdigest()
+
+
+def hub_original(live: PreTrainedModel, kind: type[PreTrainedModel], trust: bool) -> ModelRef | None:
     """A model does not say at which commit it was loaded, so it is compared with those in the cache."""
-    live, trust = job.recipe.model, job.recipe.trust_remote_code
     name, snapshots = live.name_or_path, _snapshots(live.name_or_path)
-    for snapshot in snapshots if type(live) is type(job.outline) else ():
+    for snapshot in snapshots if type(live) is kind else ():
         with suppress(ModelError):
             if _same(live, load_model(ModelRef(str(snapshot), None, trust), type(live), "auto")):
                 return locate(name, snapshot.name, trust)

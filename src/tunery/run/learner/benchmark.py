@@ -16,7 +16,7 @@ from tunery.loop.steps import seed_step
 from tunery.methods.supervised.sft import CrossEntropy
 from tunery.models.backends import Varlen
 from tunery.models.networks.causal import CausalNetwork
-from tunery.run.stages import Stages
+from tunery.run.learner.backends import Stages
 from tunery.sampling.sampler import sample
 
 _TIMED_STEPS = 5

@@ -12,12 +12,12 @@ from tunery.data.chat.tokenizer import prepare_tokenizer
 from tunery.data.readers import Opened, open_source
 from tunery.methods.method import Stores
 from tunery.metrics import check_metrics
-from tunery.run.base import moved_base
-from tunery.run.finding_teacher import with_pinned_teacher
+from tunery.run.holdout import warn_of_overlap
 from tunery.run.job import Job, job_of, named, prepare_eval, reopen_job, warn_of_unused_changes
-from tunery.run.live import borrowed
+from tunery.run.pretrained.base import moved_base
+from tunery.run.pretrained.live import borrowed
+from tunery.run.pretrained.teacher import with_pinned_teacher
 from tunery.run.resolving import resolve, within_positions
-from tunery.run.splitting import warn_of_overlap
 from tunery.run.unused import warn_of_unused
 from tunery.settings.data import Data, Reading, Source
 from tunery.settings.evaluating import Evaluating

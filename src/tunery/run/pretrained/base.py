@@ -1,4 +1,4 @@
-"""The model that an existing run started from, wherever it is now."""
+"""Finding a model by its name or its run, and the base model of an existing run."""
 
 from contextlib import suppress
 from dataclasses import replace
@@ -7,7 +7,9 @@ from pathlib import Path
 from tunery.core.console import warn
 from tunery.core.errors import ModelError, SettingError
 from tunery.models.loading.locating import ModelRef, base_digest, locate
+from tunery.settings.loading import make_recipe
 from tunery.settings.recipe import Training
+from tunery.storage.damage import damage
 from tunery.storage.folder import Run, is_run, read_json
 from tunery.storage.models import is_adapter
 
@@ -91,3 +93,20 @@ def _replaced_since(run: Run, base: Path) -> bool:
 
 def _digest(run: Run) -> str | None:
     return read_json(run.path / "run.json").get("base_digest")
+
+
+def find_model(name: str, revision: str | None = None, trust_remote_code: bool = False) -> ModelRef:
+    """`locate`, which also takes a run folder, and a checkpoint whose run knows where its base is."""
+    path = Path(name).expanduser()
+    if is_run(path):
+        return locate(str(Run(path).model), None, trust_remote_code)
+    base, home = None, path.absolute().parent.parent
+    in_run = path.absolute().parent.name == "checkpoints" and is_run(home)
+    if in_run and path.name in ("best", "last"):
+        name = str(path := Run(home).checkpoint(path.name))
+    if in_run and path.is_dir() and (problem := damage(path.absolute())):
+        raise ModelError(f"model: {problem}. Restore it from a copy, or give another checkpoint.")
+    if in_run and is_adapter(path):
+        recipe = make_recipe(Run(home).recipe).changed(trust_remote_code=trust_remote_code)
+        base = find_base(Run(home), recipe)
+    return locate(name, revision, trust_remote_code, base)

@@ -5,8 +5,8 @@ import shutil
 from pathlib import Path
 
 from tunery.core.errors import StorageError
-from tunery.run.claiming import announce
-from tunery.run.records import write_events
+from tunery.run.folder.lock import announce
+from tunery.run.folder.records import write_events
 from tunery.storage.damage import damage
 from tunery.storage.folder import (
     FROM_THE_START,

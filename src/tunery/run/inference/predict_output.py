@@ -15,7 +15,7 @@ from typing import Any
 
 from tunery.core.errors import SettingError, StorageError
 from tunery.data.store.cache import cache_folder
-from tunery.run.predictions import refuse_inside_model
+from tunery.run.inference.eval_output import refuse_inside_model
 from tunery.storage.folder import as_json
 from tunery.storage.holding import unheld
 from tunery.storage.spreadsheet import write_csv

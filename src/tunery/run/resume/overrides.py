@@ -9,7 +9,7 @@ from tunery.core.console import notice
 from tunery.core.errors import SettingError
 from tunery.devices.accelerators import DEVICE_TYPES
 from tunery.devices.distributed.rendezvous import given_place
-from tunery.run.base import moved_base
+from tunery.run.pretrained.base import moved_base
 from tunery.run.resolving import anchored
 from tunery.settings.base import Section
 from tunery.settings.evaluating import Eval

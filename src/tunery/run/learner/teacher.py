@@ -17,9 +17,9 @@ from tunery.models.networks.frozen import load_frozen
 from tunery.models.networks.teacher import Teacher
 from tunery.models.weights.finite import first_not_finite
 from tunery.models.weights.masters import Weights
-from tunery.run.finding_teacher import FoundTeacher, about_teacher, find_teacher
 from tunery.run.job import Job
-from tunery.run.stages import Stages
+from tunery.run.learner.backends import Stages
+from tunery.run.pretrained.teacher import FoundTeacher, about_teacher, find_teacher
 
 _SAMPLED = 8
 """The examples from which the guard cuts its probes."""

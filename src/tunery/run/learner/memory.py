@@ -1,23 +1,20 @@
 """Which stages a run repays, and the memory plan that goes with them."""
 
-from collections.abc import Callable
 from dataclasses import replace
 from functools import partial
 
 from tunery.core.console import size
 from tunery.core.types import Example
 from tunery.loop.executor import Executor
-from tunery.loop.plan import Plan, Saved, make_plan, refuse_unless_it_fits
+from tunery.loop.plan import Plan, make_plan, refuse_unless_it_fits
 from tunery.models.backends import Varlen
 from tunery.models.batch import distinct_tokens
-from tunery.models.loading.senses import Sight
 from tunery.models.networks.network import Network
 from tunery.models.weights.masters import Weights
-from tunery.run.image_costs import image_costs
 from tunery.run.job import Job
-from tunery.run.seeing import CACHE_SHARE, sight
-from tunery.run.stages import Stages
-from tunery.run.workload import passes_of, some_steps
+from tunery.run.learner.backends import Stages
+from tunery.run.learner.vision import plan_with_images
+from tunery.run.learner.workload import passes_of, some_steps
 from tunery.sampling.merging import merged_bytes
 from tunery.sampling.prepacked import prepacked_bytes
 from tunery.sampling.slots import MOST_SLOTS, decoding_bytes
@@ -102,22 +99,8 @@ def _planned(job: Job, stages: Stages, weights: Weights) -> Plan:
         make_plan, network, weights, job.recipe, sample=_grown(job, 1), longest=longest, teacher=job.teacher
     )
     with weights.as_in_a_pass():
-        plan = _with_images(job, network, stages.saved(), make) if job.album else make(stages.saved())
+        plan = plan_with_images(job, network, stages.saved(), make) if job.album else make(stages.saved())
     return replace(plan, micro_batch_tokens=min(network.device.team.gather(plan.micro_batch_tokens)))
-
-
-def _with_images(job: Job, network: Network, text: Saved, make: Callable[[Saved], Plan]) -> Plan:
-    """Where the device's memory is the host's, the tower's cache gets a share of what the job leaves."""
-    costs, width, trains = image_costs(job), network.device.dtype.itemsize, sight(job) is Sight.TOWER
-    saved = Saved(text.per_token + trains * costs.kept * width, text.per_pass + costs.working * width)
-    plan = make(saved)
-    if network.device.host_memory():
-        return plan
-    room = CACHE_SHARE * max(0, plan.room - plan.least)
-    if network.vision and (cache := network.vision.features.cache):
-        cache.room = room
-    cached = 0 if trains else min(room, costs.placeholders * costs.cached * width)
-    return make(saved._replace(per_pass=saved.per_pass + costs.decoded_bytes + cached))
 
 
 def capture_ahead(job: Job, executor: Executor) -> None:

@@ -20,8 +20,7 @@ from tunery.models.loading.untrained import untrained_tokens
 from tunery.models.networks.causal import CausalNetwork
 from tunery.models.weights.finite import first_not_finite
 from tunery.run.job import Job
-from tunery.run.live import stock_of
-from tunery.run.seeing import sight
+from tunery.run.pretrained.live import stock_of
 from tunery.storage.folder import read_json
 from tunery.storage.models import ADAPTER_CONFIG
 
@@ -67,7 +66,7 @@ def trainable_model(job: Job, device: Device, checkpoint: Path | None, shards: i
     elif issubclass(job.network, CausalNetwork):
         tokens = sorted({*tokens, *_untrained(job, model, set(tokens))})
     assert job.base
-    model = lora.add_lora(model, recipe.lora, job.network.lora_task, job.base, tokens, saved, sight(job))
+    model = lora.add_lora(model, recipe.lora, job.network.lora_task, job.base, tokens, saved, job.sight)
     if checkpoint:
         lora.load_adapter_weights(model, checkpoint)
     return model

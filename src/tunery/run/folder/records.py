@@ -18,13 +18,13 @@ from tunery.devices.team import Team
 from tunery.loop.distributed import ShardedExecutor
 from tunery.loop.executor import Executor
 from tunery.models.loading.locating import locate
-from tunery.run.base import UNKNOWN
-from tunery.run.claiming import announce
-from tunery.run.continuing import keep_adapter
-from tunery.run.hub_original import hub_original
+from tunery.run.folder.lock import announce
+from tunery.run.holdout import LISTED, write_split
 from tunery.run.job import Job, store_path
-from tunery.run.splitting import LISTED, write_split
-from tunery.run.stages import describe_backend
+from tunery.run.learner.backends import describe_backend
+from tunery.run.pretrained.adapter import keep_adapter
+from tunery.run.pretrained.base import UNKNOWN
+from tunery.run.pretrained.live import hub_original
 from tunery.settings.loading import as_plain
 from tunery.settings.recipe import Recipe
 from tunery.storage.folder import ASKED, STARTING, Run, as_json, record_of
@@ -35,11 +35,12 @@ from tunery.tracking.base import Observer
 
 def with_pinned_base(job: Job, folder: Path, team: Team) -> Job:
     """References, other processes and a resume load a live model from the hub, or else from the folder."""
-    base = job.base or team.lead(lambda: hub_original(job))
+    model, trust = job.recipe.model, job.recipe.trust_remote_code
+    base = job.base or team.lead(lambda: hub_original(model, type(job.outline), trust))
     if base is None:
         team.lead(lambda: announce(folder, "base"))
-        team.lead(lambda: save_model(job.recipe.model, job.tokenizer, folder / "base"))
-        base = locate(str(folder / "base"), None, job.recipe.trust_remote_code)
+        team.lead(lambda: save_model(model, job.tokenizer, folder / "base"))
+        base = locate(str(folder / "base"), None, trust)
     elif base.continued and base.base:
         under = team.in_turn(base.base.pinned)
         team.lead(lambda: announce(folder, "base"))

@@ -1,0 +1,1 @@
+"""Creating a run folder: its lock, its records, and overwriting an earlier run."""

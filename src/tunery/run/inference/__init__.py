@@ -1,0 +1,1 @@
+"""What `tunery eval` and `tunery predict` read and write."""

@@ -1,0 +1,1 @@
+"""The parts of `assemble`: loading the weights, choosing the backend and planning memory."""

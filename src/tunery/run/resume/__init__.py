@@ -1,0 +1,1 @@
+"""What a resume or a fork may change in an existing run."""
