@@ -6,6 +6,7 @@ import torch
 import transformers
 from harness import EXACT
 from small_runs import FLAGS, ROWS, SYSTEM, assert_as_in_training, train
+from vision_models import picture
 
 import tunery
 from tunery.cli.main import main
@@ -100,3 +101,20 @@ def test_an_encoder_without_a_head_cannot_chat(tiny, capsys, tmp_path):
 def test_mistakes_are_refused_with_a_way_out(run, capsys, flags, message):
     assert main(["chat", str(run.path), *flags.split()]) == 2
     assert message in capsys.readouterr().err
+
+
+def test_image_size_scales_a_chats_images(tiny, asked, tmp_path):
+    picture(0).resize((64, 64)).save(tmp_path / "a.png")
+    command = [
+        "chat",
+        str(tiny("smolvlm")),
+        "--image",
+        str(tmp_path / "a.png"),
+        "--prompt",
+        "Say red",
+        *FLAGS,
+    ]
+    for size in ([], ["--image-size", "16"]):
+        assert main([*command, "--max-new-tokens", "1", *size]) == 0
+    whole, small = ((prompt < 0).sum() for prompt in asked)
+    assert 0 < small < whole

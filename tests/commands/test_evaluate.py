@@ -11,8 +11,8 @@ from small_runs import FLAGS, ROWS, SYSTEM, assert_as_in_training, train
 from tiny_models import chat_rows, labelled_rows, write_jsonl, write_prose
 
 import tunery
-from tunery.cli.eval_table import show
 from tunery.cli.main import main
+from tunery.cli.tables import show_results
 from tunery.commands import evaluate as evaluating
 
 
@@ -210,7 +210,7 @@ def test_a_classifier_gets_a_csv_and_a_table_by_class(tiny, tmp_path, capsys):
     rows, to = labelled_rows(5), tmp_path / "found.csv"
     rows[0]["text"] = "=cat"
     for _ in range(2):  # it replaces its own file
-        show(evaluating.results(model, None, False, to, {"data": rows, **EXACT}))
+        show_results(evaluating.results(model, None, False, to, {"data": rows, **EXACT}))
     lines = [line.split() for line in capsys.readouterr().out.splitlines()]
     assert lines[-3:] == [
         ["cat", "0.400", "1.000", "0.571", "2"],

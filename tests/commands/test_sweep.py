@@ -14,8 +14,8 @@ from harness import losses
 from tiny_models import chat_rows, write_jsonl
 
 import tunery
+from tunery.cli.flags import parse_vary
 from tunery.cli.main import main
-from tunery.cli.sweep import parse_vary
 from tunery.core.errors import SettingError, StorageError, TrainingError, TuneryError
 from tunery.devices.team import Team
 from tunery.settings.grid import combinations

@@ -7,11 +7,12 @@ from typing import Any
 
 import yaml
 
+from tunery.core.errors import SettingError
 from tunery.settings.loading import choices, parse_yaml
-from tunery.settings.recipe import Recipe
-from tunery.settings.scopes import fields
+from tunery.settings.recipe import FIELDS
 
 _PREFIX = "recipe:"
+_QUOTED = re.compile(r""""[^"]*"|'[^']*'""")
 _TEXT = re.compile(r"(typing\.)?(Optional\[)?(Annotated\[)?(<class ')?str\b")
 
 
@@ -19,7 +20,7 @@ def add_recipe_flags(parser: argparse.ArgumentParser, arguments: Sequence[str], 
     """A flag for each key. Other `arguments` become keys too, for the recipe to take or refuse by name."""
     group = parser.add_argument_group("recipe keys")
     known = {"--help", *own}
-    for key, field in fields(Recipe):
+    for key, field in FIELDS.items():
         flag, kind = "--" + key.replace("_", "-"), str(field.annotation)
         default = field.default if isinstance(field.default, str | int | float) else None
         text = (field.description or "") + ("" if default is None else f" Default: {str(default).lower()}.")
@@ -60,7 +61,7 @@ def recipe_values(parsed: argparse.Namespace) -> dict[str, Any]:
 
 
 def flag_value(key: str, word: str) -> Any:
-    is_text = any(name == key and _TEXT.match(str(field.annotation)) for name, field in fields(Recipe))
+    is_text = key in FIELDS and _TEXT.match(str(FIELDS[key].annotation))
     return word if is_text and word != "null" else _value(key, word)
 
 
@@ -76,3 +77,30 @@ def _value(key: str, word: str) -> Any:
         except yaml.YAMLError:
             pass  # a glob, say
     return word
+
+
+def parse_vary(flags: Sequence[str]) -> dict[str, list[Any]]:
+    vary = {}
+    for flag in flags:
+        name, _, text = flag.partition("=")
+        key = name if name.startswith("eval.data.") else name.replace("-", "_")
+        if not key or not all(words := _split(text)):
+            raise SettingError(
+                f'--vary {flag}: give a key and its values, as in lr=1e-4,3e-4. An empty text is "".'
+            )
+        if key in vary:
+            raise SettingError(f"--vary names {key} twice. Give all its values in one.")
+        vary[key] = [word[1:-1] if _QUOTED.fullmatch(word) else flag_value(key, word) for word in words]
+    return vary
+
+
+def _split(text: str) -> list[str]:
+    """At the commas outside brackets and quotes. A quote in the middle of a word is an apostrophe."""
+    words, depth = [""], 0
+    for piece in re.findall(rf"(?<!\w)(?:{_QUOTED.pattern})|.", text, re.DOTALL):
+        depth = max(0, depth + (piece in ("[", "{")) - (piece in ("]", "}")))
+        if piece == "," and not depth:
+            words.append("")
+        else:
+            words[-1] += piece
+    return [word.strip() for word in words]

@@ -23,9 +23,9 @@ def _settings(
 
 
 def _say(text: str) -> None:
-    from tunery.core.console import output, printable
+    from tunery.core.console import say
 
-    output.print(printable(text))
+    say(text)
 
 
 def train(options: argparse.Namespace) -> None:
@@ -58,12 +58,12 @@ def plan(options: argparse.Namespace) -> Any:
 
     settings = _settings(options, None, **devices_in(options.on))
     with importing():
-        from tunery.cli.plan_table import show
+        from tunery.cli.tables import show_plan
         from tunery.commands.plan import plan
 
     found = plan(on=options.on, **settings)
     if not options.json:
-        show(found)
+        show_plan(found)
     return found
 
 
@@ -79,7 +79,8 @@ def resume(options: argparse.Namespace) -> None:
 
 def sweep(options: argparse.Namespace) -> Any:
     """Train every combination of some settings, and rank the runs."""
-    from tunery.cli.sweep import parse_vary, show
+    from tunery.cli.flags import parse_vary
+    from tunery.cli.tables import show_ranking
     from tunery.settings.grid import combinations
 
     vary = parse_vary(options.vary)
@@ -87,21 +88,21 @@ def sweep(options: argparse.Namespace) -> Any:
     combinations(settings, vary)
     ranked = tunery.sweep(vary=vary, stop_early=options.stop_early, **settings)
     if not options.json:
-        show(ranked)
+        show_ranking(ranked)
     return ranked
 
 
 def evaluate(options: argparse.Namespace) -> Any:
     """Score a run's checkpoints, or any model, and write each prediction."""
-    from tunery.cli.eval_table import show
     from tunery.cli.flags import recipe_values
+    from tunery.cli.tables import show_results
     from tunery.commands.evaluate import results
 
     settings = recipe_values(options) | ({"metrics": options.metrics} if options.metrics else {})
     untrained = not options.json if options.untrained is None else options.untrained
     found = results(options.target, options.checkpoint, untrained, options.to, settings)
     if not options.json:
-        show(found)
+        show_results(found)
     return [result.as_json() for result in found]
 
 

@@ -12,25 +12,20 @@ from pathlib import Path
 from typing import Any
 
 import tunery
-from tunery.cli.handlers import (
-    chat,
-    doctor,
-    evaluate,
-    export,
-    inspect,
-    plan,
-    predict,
-    report,
-    resume,
-    sweep,
-    train,
-)
+from tunery.cli import handlers
 from tunery.core.errors import TuneryError
 
 Parser = argparse.ArgumentParser
 Command = Callable[[argparse.Namespace], Any]
 _SECONDS_TO_EXIT = 10
 _DEVICES = "auto|cpu|cuda|mps|xpu|xla"
+_KEYS = "[--key value ...]"
+_RECIPE, _RUN, _TARGET = "RECIPE.yaml", "RUN", "RUN|MODEL"
+_POSITIONALS: dict[str, dict[str, Any]] = {
+    _RECIPE: {"dest": "recipe", "nargs": "?", "type": Path, "help": "settings, which flags override"},
+    _RUN: {"dest": "run", "help": "a run folder"},
+    _TARGET: {"dest": "target", "help": "a run folder, a checkpoint, a model's folder or a hub id"},
+}
 _EVAL_KEYS = (
     "Recipe keys are flags too, such as --data FILE, --data.limit N, --columns.prompt NAME, "
     "--max-new-tokens N, --eval.answer-pattern, --device and --precision."
@@ -79,47 +74,44 @@ def _parser(arguments: Sequence[str], every_command: bool = False) -> Parser:
     takes_recipe_keys = []
 
     def add(
-        command: Command, name: str = "", keys: str = "", epilog: str | None = None
+        command: Command, first: str = "", keys: str = "", epilog: str | None = None, json: bool = False
     ) -> Callable[..., Any]:
-        """`keys` is what goes before a command's recipe keys, if it has any. `epilog` replaces their help."""
-        name = name or command.__name__
+        """`first` is the positional argument, and `keys` ends the usage of a command that takes recipe keys.
+
+        `epilog` replaces the help of those keys.
+        """
+        name = "eval" if command is handlers.evaluate else command.__name__
         sub = commands.add_parser(name, help=command.__doc__, description=command.__doc__, allow_abbrev=False)
         sub.set_defaults(command=command, json=False)
+        if first:
+            sub.add_argument(metavar=first, **_POSITIONALS[first])
+        if json:
+            sub.add_argument("--json", action="store_true", help="print JSON and nothing else")
         if keys and (every_command or arguments[:1] == [name]):
-            sub.usage, sub.epilog = f"tunery {name} {keys} [--key value ...]", epilog
+            sub.usage, sub.epilog = (
+                f"tunery {name} {f'[{first}]' if first == _RECIPE else first} {keys}",
+                epilog,
+            )
             if not (epilog and {"-h", "--help"}.intersection(arguments)):
                 takes_recipe_keys.append(sub)
         return sub.add_argument
 
-    flag = add(train, keys="[RECIPE.yaml]")
-    flag("recipe", nargs="?", type=Path, metavar="RECIPE.yaml", help="settings; flags win over them")
+    add(handlers.train, _RECIPE, _KEYS)
 
-    flag = add(inspect, keys="[RECIPE.yaml]")
-    flag("recipe", nargs="?", type=Path, metavar="RECIPE.yaml", help="settings; flags win over them")
+    flag = add(handlers.inspect, _RECIPE, _KEYS, json=True)
     flag("--show", default="3", metavar="N|all", help="how many examples of each source (default: 3)")
-    flag("--json", action="store_true", help="print JSON and nothing else")
 
-    flag = add(plan, keys="[RECIPE.yaml]")
-    flag("recipe", nargs="?", type=Path, metavar="RECIPE.yaml", help="settings; flags win over them")
+    flag = add(handlers.plan, _RECIPE, _KEYS, json=True)
     flag("--on", metavar="GPU", help="such as L4, A100 or 8xH100 (default: this machine)")
-    flag("--json", action="store_true", help="print JSON and nothing else")
 
-    flag = add(resume, keys="RUN")
-    flag("run", metavar="RUN", help="a run folder")
-    flag(
-        "--checkpoint",
-        metavar="best|last|STEP",
-        help="where a fork, named with --out, starts (default: last)",
-    )
+    flag = add(handlers.resume, _RUN, _KEYS)
+    flag("--checkpoint", metavar="best|last|STEP", help="where a fork (--out) starts (default: last)")
 
-    flag = add(sweep, keys="[RECIPE.yaml] --vary KEY=A,B --out FOLDER")
-    flag("recipe", nargs="?", type=Path, metavar="RECIPE.yaml", help="settings; flags win over them")
+    flag = add(handlers.sweep, _RECIPE, f"--vary KEY=A,B --out FOLDER {_KEYS}", json=True)
     flag("--vary", action="append", required=True, metavar="KEY=A,B", help="a key and the values to try")
     flag("--stop-early", action="store_true", help="stop the worse half after a quarter, and after half")
-    flag("--json", action="store_true", help="print JSON and nothing else")
 
-    flag = add(evaluate, "eval", keys="RUN|MODEL", epilog=_EVAL_KEYS)
-    flag("target", metavar="RUN|MODEL", help="a run folder, a checkpoint, a model's folder or a hub id")
+    flag = add(handlers.evaluate, _TARGET, _KEYS, _EVAL_KEYS, json=True)
     flag("--checkpoint", metavar="best|last|all|STEP", help="default: best")
     flag("--metrics", nargs="+", action="extend", metavar="NAME", help="in place of the run's own")
     flag(
@@ -128,19 +120,17 @@ def _parser(arguments: Sequence[str], every_command: bool = False) -> Parser:
         help="score the model that the run started from too (default: for the table, not for --json)",
     )
     flag("--to", metavar="PATH", help="a folder, .jsonl or .csv for predictions (default: RUN/predictions)")
-    flag("--json", action="store_true", help="print JSON and nothing else")
 
-    flag = add(predict, keys="RUN|MODEL --data FILE --to FILE", epilog=_PREDICT_KEYS)
-    flag("target", metavar="RUN|MODEL", help="a run folder, a checkpoint, a model's folder or a hub id")
+    flag = add(handlers.predict, _TARGET, f"--data FILE --to FILE {_KEYS}", _PREDICT_KEYS)
     flag("--to", required=True, metavar="FILE", help="a .jsonl or .csv file")
     flag("--checkpoint", metavar="best|last|STEP", help="default: best")
     flag("--temperature", type=float, default=0.0, metavar="T", help="default: 0, the likeliest answer")
     flag("--top-k", type=int, metavar="K", help="how many of a classifier's labels to rank (default: 3)")
 
-    flag = add(chat)
-    flag("target", metavar="RUN|MODEL", help="a run folder, a checkpoint, a model's folder or a hub id")
+    flag = add(handlers.chat, _TARGET)
     flag("--prompt", metavar="TEXT", help="answer this and stop")
     flag("--image", nargs="+", action="extend", default=[], metavar="FILE", help="for the first question")
+    flag("--image-size", metavar="PIXELS", help="as in a recipe (default: the run's)")
     flag("--image-urls", action="store_true", default=None, help="as in a recipe")
     flag("--checkpoint", metavar="best|last|STEP", help="default: best")
     flag("--system", metavar="TEXT", help="a system prompt (default: the run's)")
@@ -155,8 +145,7 @@ def _parser(arguments: Sequence[str], every_command: bool = False) -> Parser:
     flag("--revision", help="as in a recipe")
     flag("--trust-remote-code", action="store_true", default=None, help="as in a recipe")
 
-    flag = add(export)
-    flag("run", metavar="RUN", help="a run folder")
+    flag = add(handlers.export, _RUN)
     flag("--to", type=Path, required=True, metavar="PATH", help="where to write")
     flag("--checkpoint", default="best", metavar="best|last|STEP", help="default: best")
     flag("--format", choices=("hf", "adapter", "gguf"), help="default: gguf if PATH ends so, else hf")
@@ -164,10 +153,10 @@ def _parser(arguments: Sequence[str], every_command: bool = False) -> Parser:
     flag("--model", metavar="FOLDER", help="where the run's base is now, if it has moved")
     flag("--push", metavar="REPO", help="also upload it to this repository on the Hub")
 
-    flag = add(doctor)
+    flag = add(handlers.doctor)
     flag("--device", default="auto", metavar=_DEVICES, help="default: the one that training would choose")
 
-    flag = add(report)
+    flag = add(handlers.report)
     flag("runs", nargs="+", metavar="RUN", help="run folders")
     flag("--to", type=Path, metavar="FILE.html", help="default: report.html in the first run")
 

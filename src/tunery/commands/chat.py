@@ -16,6 +16,7 @@ from tunery.data.chat.tokenizer import has_own_template, prepare_tokenizer, with
 from tunery.data.encoders.seq2seq import with_source_template
 from tunery.data.images.attaching import Attached
 from tunery.data.images.finding import TEMPLATE_FILE, with_template_for_images
+from tunery.data.images.sizing import cap_images
 from tunery.data.schema.messages import Message, RowError, Tool
 from tunery.devices.accelerators import open_device
 from tunery.methods.episodes.episode import transcript
@@ -187,6 +188,8 @@ def _with_template(
     if recipe.bare_prompts:
         tokenizer.chat_template = None
     if tokenizer.chat_template and (has_own_template(tokenizer) or method != "text"):
+        if recipe.image_size:
+            cap_images(tokenizer, recipe.image_size)
         return tokenizer
     tokenizer = prepare_tokenizer(tokenizer, recipe)
     if encoder_decoder:

@@ -20,7 +20,7 @@ from tokenizers import Tokenizer, decoders, models, pre_tokenizers
 
 from tunery.commands.resume import resume
 from tunery.commands.train import train
-from tunery.core.console import output, printable, silenced, size
+from tunery.core.console import say, silenced, size
 from tunery.core.errors import TrainingError, in_brief
 from tunery.devices.accelerators import DEVICE_TYPES, open_device
 from tunery.devices.device import Device
@@ -43,20 +43,18 @@ def examine(kind: str = "auto") -> None:
     """Print the findings. It raises, with the ways out, if a law does not hold."""
     versions = ", ".join(f"{name} {metadata.version(name)}" for name in _PACKAGES)
     software = f"Python {platform.python_version()} on {platform.system()} {platform.machine()}; {versions}"
-    _say(software)
+    say(software)
     for name, device_type in DEVICE_TYPES.items():
         if not device_type.present():
-            _say(f"{name}: none found. If there is one: {device_type.remedy}")
+            say(f"{name}: none found. If there is one: {device_type.remedy}")
         elif name != "cpu":
-            _say(f"{name}: {device_type.count()} visible")
+            say(f"{name}: {device_type.count()} visible")
     device = open_device(kind)
-    _say(f"Training would use {device}, with {size(device.free_memory())} free.")
-    _say(f"Precisions at full speed: {', '.join(device.native_precisions())}.")
+    say(f"Training would use {device}, with {size(device.free_memory())} free.")
+    say(f"Precisions at full speed: {', '.join(device.native_precisions())}.")
     if not device.can_compile() and not device.fixed_shapes:
-        _say(
-            "torch.compile cannot run, so long runs are slower. It needs Triton, or on a CPU a C++ compiler."
-        )
-    _say(f"The disk here has {size(shutil.disk_usage('.').free)} free.")
+        say("torch.compile cannot run, so long runs are slower. It needs Triton, or on a CPU a C++ compiler.")
+    say(f"The disk here has {size(shutil.disk_usage('.').free)} free.")
 
     with _scratch() as folder:
         settings = _tiny_job(folder) | {"device": device.kind}
@@ -65,7 +63,7 @@ def examine(kind: str = "auto") -> None:
         }
         stages = [] if device.fixed_shapes else list(_stages(device))
     laws = f"Broken laws: {'; '.join(broken) or 'none'}"
-    _say(
+    say(
         "\n".join(["\nFor a bug report:\n```", software, f"{device}{device.details()}", laws, *stages, "```"])
     )
     remedies = broken.values()
@@ -74,13 +72,13 @@ def examine(kind: str = "auto") -> None:
 
 
 def _stages(device: Device) -> Iterator[str]:
-    _say("The stages of a step, on a small random model:")
+    say("The stages of a step, on a small random model:")
     try:
         for stage, found in stage_speeds(device):
-            _say(f"  {stage}: {found}")
+            say(f"  {stage}: {found}")
             yield f"{stage}: {found}"
     except Exception as error:  # the report is needed most just then
-        _say(failure := f"The next stage fails with {in_brief(error)}")
+        say(failure := f"The next stage fails with {in_brief(error)}")
         yield failure
 
 
@@ -88,13 +86,13 @@ def _laws(device: Device, folder: Path) -> Iterator[tuple[str, Callable[[Setting
     """Each law, what measures how far it is off, and the way out if it fails."""
     yield "any split into micro-batches = one batch", partial(_change, {"micro_batch_tokens": 1}), _UPGRADE
     if device.fixed_shapes:
-        _say("packed = one example at a time: not checked, as this device always runs the stock model")
+        say("packed = one example at a time: not checked, as this device always runs the stock model")
     else:
         yield "packed = one example at a time through the stock model", _packed, "Train with --no-packing."
     if device.backend and device.count() > 1 and sys.platform != "win32":
         yield "two processes, replicated or sharded = one", _two_processes, "Train with --devices 1."
     else:
-        _say("N processes = one: not checked, as only one process can train here")
+        say("N processes = one: not checked, as only one process can train here")
     yield "stopped and resumed = unbroken", partial(_resumed, folder), _UPGRADE
 
 
@@ -102,9 +100,9 @@ def _holds(law: str, check: Callable[[Settings], float], settings: Settings) -> 
     try:
         gap = check(settings)
     except Exception as error:
-        _say(f"{law}: FAILS with {type(error).__name__}: {error}")
+        say(f"{law}: FAILS with {type(error).__name__}: {error}")
         return False
-    _say(f"{law}: {'holds' if gap <= _TOLERANCE else 'FAILS'} (off by {gap:.1e})")
+    say(f"{law}: {'holds' if gap <= _TOLERANCE else 'FAILS'} (off by {gap:.1e})")
     return gap <= _TOLERANCE
 
 
@@ -181,7 +179,3 @@ def _scratch() -> Iterator[Path]:
         finally:
             del os.environ["TUNERY_CACHE"]
             os.environ.update({"TUNERY_CACHE": cache} if cache else {})
-
-
-def _say(text: str) -> None:
-    output.print(printable(text))

@@ -7,6 +7,7 @@ from typing import Any
 
 from tunery.core.console import notice, warn
 from tunery.core.errors import SettingError, StorageError
+from tunery.core.paths import output_path
 from tunery.core.secrets import without_secrets
 from tunery.data.chat.tokenizer import has_own_template
 from tunery.devices import host
@@ -45,7 +46,7 @@ def export(
 
     tunery.export("runs/maths", "maths.gguf", dtype="q8_0")
     """
-    run, target = Run(run), Path(to).expanduser().resolve()
+    run, target = Run(run), output_path(to, "--to")
     saved = run.recipe | ({"model": moved_base(run, model)} if model else {})
     with holding_checkpoints(run):
         return _export(run, saved, target, checkpoint, format, dtype, push)

@@ -9,7 +9,7 @@ from typing import Any
 import numpy as np
 from rich.text import Text
 
-from tunery.core.console import output, printable
+from tunery.core.console import output, printable, say
 from tunery.core.types import Labelled, Prompted, Rated, Tokenizer, Tokens
 from tunery.data.images.showing import readable
 from tunery.models.batch import distinct_tokens
@@ -85,7 +85,7 @@ def show(found: dict[str, Any]) -> None:
             text.append(shown, style="bold green" if trained else "dim")
         output.print(text)
         if example["reference"] is not None:
-            output.print(printable(f"Reference, for rewards and metrics only: {example['reference']}"))
+            say(f"Reference, for rewards and metrics only: {example['reference']}")
     output.rule("Rows", align="left")
     lengths, sharing = found["lengths"], found["sharing"]
     output.print(
@@ -97,6 +97,6 @@ def show(found: dict[str, Any]) -> None:
     )
     for kind in ("dropped", "cut"):
         for note in found[kind][:10]:
-            output.print(printable(f"{kind} {note['file']}:{note['line']}: {note['reason']}"))
+            say(f"{kind} {note['file']}:{note['line']}: {note['reason']}")
         if len(found[kind]) > 10:
             output.print(f"and {len(found[kind]) - 10:,} more {kind}; --json lists them all.")

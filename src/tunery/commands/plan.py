@@ -13,10 +13,11 @@ from tunery.devices.gpus import Gpu, devices_in, find_gpus
 from tunery.evaluation.evaluator import Evaluator
 from tunery.models.loading.quantized import is_stored_in_4_bits
 from tunery.run.forecast.estimate import Estimator, count_tokens
-from tunery.run.job import Job, new_job
+from tunery.run.job import Job, prepare_job
+from tunery.run.resolving import resolve, with_stored_quantization
 from tunery.settings.loading import make_recipe
 from tunery.settings.model import Lora
-from tunery.settings.recipe import Recipe
+from tunery.settings.recipe import Training
 
 
 def plan(
@@ -28,12 +29,9 @@ def plan(
     """
     asked = make_recipe(read_settings(recipe, settings | devices_in(on)))
     gpu = None if on is None else find_gpus(str(on), asked.devices)[0]
-    job = new_job(asked)
+    job = prepare_job(with_stored_quantization(resolve(asked)))
     Evaluator(job, job.sets["eval"])  # it refuses a wrong metric, as training would
-    stored_small = bool(job.base and not job.recipe.from_scratch and is_stored_in_4_bits(job.base))
-    if stored_small and not job.recipe.lora:
-        raise SettingError("model: it is stored in 4 bits, which train only under an adapter. Add --lora.")
-    job = job.with_settings(quantize="4bit") if stored_small else job
+    stored_small = job.base and not job.recipe.from_scratch and is_stored_in_4_bits(job.base)
 
     estimate = Estimator(devices := _describe(job, gpu))
     own = asdict(estimate(job))
@@ -74,7 +72,7 @@ def _describe(job: Job, gpu: Gpu | None) -> Description:
     return describe_device(device, recipe.devices, job.outline.get_input_embeddings().weight.shape[1])
 
 
-def _ways(recipe: Recipe) -> dict[str, dict[str, Any]]:
+def _ways(recipe: Training) -> dict[str, dict[str, Any]]:
     """One of them is the recipe's own."""
     lora = recipe.lora or Lora(alpha=2.0 * Lora().rank)
     return {

@@ -17,6 +17,7 @@ from rich.progress import MofNCompleteColumn, Progress
 
 from tunery.core.console import console, notice, warn
 from tunery.core.errors import DataError, SettingError
+from tunery.core.paths import output_path
 from tunery.data.schema.predicted import NOTE, PREDICTION
 from tunery.data.store.fates import Fate, fates
 from tunery.data.store.store import Store
@@ -64,7 +65,7 @@ def predict(
 
     tunery.predict("runs/maths", "questions.jsonl", "answers.jsonl", max_new_tokens=300)
     """
-    path = Path(to).expanduser().resolve()
+    path = output_path(to, "--to")
     if path.suffix.lower() not in (".jsonl", ".csv"):
         raise SettingError(f"--to: {os.fspath(to)} is neither a .jsonl nor a .csv file. Give one of those.")
     if not 0 <= temperature < math.inf:

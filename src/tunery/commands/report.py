@@ -4,6 +4,7 @@ from collections.abc import Sequence
 from pathlib import Path
 
 from tunery.core.errors import SettingError
+from tunery.core.paths import output_path
 from tunery.report.page import is_report, write_report
 from tunery.storage.folder import Run
 
@@ -13,4 +14,4 @@ def report(runs: Sequence[str], to: Path | None) -> Path:
     own = folders[0] / "report.html"
     if to is None and own.exists() and not is_report(own):
         raise SettingError(f"{own} is not tunery's, and would be replaced. Name a file with --to.")
-    return write_report(folders, to or own)
+    return write_report(folders, output_path(to, "--to") if to else own)

@@ -9,6 +9,7 @@ from typing import Any
 
 from tunery.core.console import notice
 from tunery.core.errors import SettingError, StorageError
+from tunery.core.paths import output_path
 from tunery.devices.accelerators import open_device
 from tunery.devices.team import Team
 from tunery.evaluation.best import Best
@@ -42,7 +43,7 @@ def resume(run: str | os.PathLike[str], /, *, checkpoint: str | int | None = Non
     run = Run(run)
     own = {key: settings.pop(key) for key in Destination.model_fields if key in settings}
     where = make_settings(Destination, {"out": run.path} | own)
-    out = Path(where.out or run.path).expanduser().resolve()
+    out = output_path(where.out or run.path, "--out")
     if out == run.path.resolve():
         if checkpoint not in (None, "last") or where.overwrite:
             raise SettingError(

@@ -23,7 +23,6 @@ from tunery.run.sweeps.checking import Entrant, check
 from tunery.run.sweeps.ranking import better_half, has_finished, ranked, scores, steps_done
 from tunery.settings.grid import combinations
 from tunery.settings.hardware import Hardware
-from tunery.settings.recipe import Recipe
 from tunery.storage.folder import as_json, is_run, read_json
 from tunery.storage.staging import write_text
 
@@ -123,12 +122,12 @@ def _train_until(entrants: Sequence[Entrant], steps: Mapping[str, int], devices:
         pause = steps[one.name] if steps[one.name] < one.steps else None
         there = pause and (steps_done(one) > pause or pause in scores(one))
         if one.recipe.overwrite or not (there or has_finished(one)):
-            works[one.name] = partial(_train, one.recipe, pause)
+            works[one.name] = partial(_train, one, pause)
     return side_by_side(works, devices)
 
 
-def _train(recipe: Recipe, pause: int | None, team: Team) -> None:
-    if recipe.shard:
+def _train(entrant: Entrant, pause: int | None, team: Team) -> None:
+    if (recipe := entrant.recipe).shard:
         start(recipe, pause)
     else:
         start(recipe.changed(devices=1), pause, team)

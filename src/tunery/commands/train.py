@@ -2,12 +2,12 @@
 
 import os
 from functools import partial
-from pathlib import Path
 from typing import Any
 
 from tunery.commands.resume import resume_with
 from tunery.compat.reading import read_settings
 from tunery.core.console import notice
+from tunery.core.paths import output_path
 from tunery.devices.accelerators import open_device
 from tunery.devices.team import Team
 from tunery.evaluation.evaluator import Evaluator
@@ -35,7 +35,8 @@ def train(recipe: str | os.PathLike[str] | None = None, /, **settings: Any) -> R
 
 def start(recipe: Recipe, pause: int | None = None, alone: Team | None = None) -> Run:
     """Begin a run, or with `resume`, go on with the one in `out`."""
-    if not (recipe.resume and has_begun(Path(str(recipe.out)).expanduser())):
+    out = recipe.out and output_path(recipe.out, "--out")
+    if not (recipe.resume and out and has_begun(out)):
         return launch(partial(train_with, pause=pause), recipe, alone)
     run = Run(str(recipe.out))
     asked = restart(run, recipe)

@@ -19,6 +19,11 @@ def printable(text: str) -> str:
     return _CONTROL.sub(lambda match: match.group().encode("unicode_escape").decode(), text)
 
 
+def say(text: str) -> None:
+    """A result, on standard output."""
+    output.print(printable(text))
+
+
 def notice(message: str) -> None:
     console.print(printable(message))
 

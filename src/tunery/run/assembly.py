@@ -17,14 +17,12 @@ from tunery.loop.steps import seed_step
 from tunery.methods.method import Learner
 from tunery.models.causality import refuse_unless_causal
 from tunery.models.loading.shards import Shards, building
-from tunery.models.networks.causal import CausalNetwork
 from tunery.models.networks.network import Network
-from tunery.models.weights.freezing import freeze
 from tunery.models.weights.masters import Weights
 from tunery.run.job import Job
 from tunery.run.learner.backends import Stages
 from tunery.run.learner.memory import capture_ahead, describe_gathering, plan_and_climb, wants_compiling
-from tunery.run.learner.model import model_to_score, trainable_model
+from tunery.run.learner.model import model_to_score, trainable_model, training_network
 from tunery.run.learner.teacher import with_teacher
 from tunery.run.learner.vision import show_images
 from tunery.run.spreading import describe_sharding, shard_count
@@ -44,7 +42,10 @@ def assemble(job: Job, device: Device, checkpoint: Path | None = None) -> Learne
     sample = job.data.examples(1)
     weights: Weights
     with building(shards):
-        network = _trainable_network(job, device, checkpoint, shards)
+        seed_step(recipe.seed, 0)
+        network = training_network(job, trainable_model(job, device, checkpoint, count), device)
+        network.shards = shards
+        show_images(job, network)
         heads = sum(p.numel() for name, p in network.named_parameters() if not name.startswith("model."))
         parameters, compiling = network.stock.num_parameters() + heads, wants_compiling(job, network)
         if shards:
@@ -84,19 +85,6 @@ def assemble(job: Job, device: Device, checkpoint: Path | None = None) -> Learne
     if gathering := describe_gathering(job, weights):
         notice(gathering)
     return Learner(executor, objective)
-
-
-def _trainable_network(job: Job, device: Device, checkpoint: Path | None, shards: Shards | None) -> Network:
-    recipe = job.recipe
-    seed_step(recipe.seed, 0)
-    model = trainable_model(job, device, checkpoint, shards.count if shards else 1)
-    network = job.network(model, device).train()
-    network.shards, network.share_prefixes = shards, recipe.share_prefixes
-    if job.balanced and isinstance(network, CausalNetwork):
-        network.trim = False  # the last tokens are routed too
-    freeze(model, recipe, job.sight)
-    show_images(job, network)
-    return network
 
 
 def _check_balancing(job: Job, device: Device) -> None:

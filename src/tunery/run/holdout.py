@@ -15,7 +15,7 @@ from tunery.data.store.overlap import cached_overlap, overlap
 from tunery.data.store.prompts import Keys, count_trained, prompt_keys, question_end
 from tunery.data.store.store import Store
 from tunery.methods.method import Resolved, Stores
-from tunery.storage.folder import Run, read_json
+from tunery.storage.folder import Run, record_of
 from tunery.storage.staging import staged
 
 HeldOut = Mapping[str, Indices]
@@ -63,7 +63,7 @@ def write_split(folder: Path, held_out: HeldOut) -> None:
 
 
 def saved_split(run: Run, job: Resolved, train: Stores) -> HeldOut:
-    if not job.recipe.eval.holdout or not LISTED.items() <= read_json(run.path / "run.json").items():
+    if not job.recipe.eval.holdout or not LISTED.items() <= record_of(run).items():
         return _by_seed(job, train)
     found = {}
     for number, name in enumerate(train):
@@ -102,7 +102,7 @@ def _warn_of_shared_text(train: Sets, evaluation: Sets, cached: bool) -> None:
     for name, held_out in evaluation.items():
         if cached:
             share = cached_overlap(
-                [(_store(examples), len(examples)) for examples in train.values()], held_out
+                [(store_of(examples), len(examples)) for examples in train.values()], held_out
             )
         else:
             share = overlap(chain.from_iterable(train.values()), held_out)
@@ -118,12 +118,12 @@ def _question_end(job: Resolved) -> list[int]:
     return job.tokenizer.encode(text, add_special_tokens=False)
 
 
-def _store(examples: Sequence[Example]) -> Store:
+def store_of(examples: Sequence[Example]) -> Store:
     store = examples.whole if isinstance(examples, Subset) else examples
     assert isinstance(store, Store)
     return store
 
 
 def _keys(examples: Sequence[Example], end: list[int]) -> Keys:
-    keys = prompt_keys(_store(examples), end)
+    keys = prompt_keys(store_of(examples), end)
     return keys[examples.indices] if isinstance(examples, Subset) else keys

@@ -33,7 +33,7 @@ from tunery.run.resolving import resolve, resolve_again
 from tunery.run.unused import warn_of_unused
 from tunery.settings.data import Source
 from tunery.settings.recipe import Recipe
-from tunery.storage.folder import Run, read_json
+from tunery.storage.folder import Run, record_of
 
 HELD_OUT = "holdout"
 _GLANCE = 200  # rows
@@ -135,7 +135,7 @@ def new_job(recipe: Recipe) -> Job:
 
 def reopen_job(run: Run, recipe: Recipe) -> Job:
     """The job of an existing run, from its own copies of the tokenizer and the examples."""
-    record = read_json(run.path / "run.json")
+    record = record_of(run)
     resolved = replace(resolve_again(run, recipe), lineage=record.get("lineage"))
     stores = {
         kind: {name: Store(store_path(run.path, kind, n)) for name, n in store_numbers(record, kind).items()}

@@ -25,7 +25,7 @@ from tunery.models.loading.pretrained import load_config, load_tokenizer, positi
 from tunery.models.loading.quantized import BNB4, quantization_of, stays_in_4_bits
 from tunery.run.pretrained.adapter import with_adapter
 from tunery.run.pretrained.base import find_base, find_model
-from tunery.run.pretrained.lineage import inherit, trace
+from tunery.run.pretrained.lineage import inherited, trace
 from tunery.settings.data import Source
 from tunery.settings.loading import LIVE
 from tunery.settings.model import ModelSource
@@ -60,15 +60,15 @@ def resolve(recipe: Recipe, evaluation: bool = False) -> Resolved:
         notice(f"Method: {chosen}, as {reason}. For another, give --method.")
         recipe = recipe.changed(method=chosen)
     lineage = trace(recipe.model)
-    recipe = inherit(recipe, lineage, [*rows, *eval_rows.values()])
+    recipe, sources = recipe.changed(**inherited(recipe, lineage)), [*rows, *eval_rows.values()]
+    for opened in sources:
+        opened.source = opened.source.with_defaults(recipe)
     tokenizer = find_tokenizer(recipe, base)
     if base and recipe.tokenizer and not getattr(tokenizer, "processor_files", None) and config.sub_configs:
         tokenizer = copy.copy(tokenizer)
         tokenizer.processor_files = processor_files(base.frozen)
     if base and config.sub_configs and not recipe.tokenizer:
-        tokenizer = with_template_for_images(
-            tokenizer, base.file(TEMPLATE_FILE), [*rows, *eval_rows.values()]
-        )
+        tokenizer = with_template_for_images(tokenizer, base.file(TEMPLATE_FILE), sources)
     tokenizer = prepare_tokenizer(tokenizer, recipe)
     resolved = _completed(anchored(recipe), base, config, tokenizer)
     resolved = within_positions(resolved, bool(recipe.max_length))
@@ -99,10 +99,14 @@ def _completed(
     job = method.resolve(job).with_defaults(date=today(), max_length=4096, epochs=None if recipe.steps else 1)
     if (lora := job.recipe.lora) and lora.alpha is None:
         job = job.with_settings(lora=lora.changed(alpha=2.0 * lora.rank))
-    if not job.recipe.rewards:
+    return with_rewards(job)
+
+
+def with_rewards(job: R) -> R:
+    if not (recipe := job.recipe).rewards:
         return job
-    models = partial(ModelReward, trust_remote_code=recipe.trust_remote_code, settings=job.recipe)
-    rewards = Rewards(job.recipe.rewards, recipe.eval.answer_pattern, models, bool(recipe.environment))
+    models = partial(ModelReward, trust_remote_code=recipe.trust_remote_code, settings=recipe)
+    rewards = Rewards(recipe.rewards, recipe.eval.answer_pattern, models, bool(recipe.environment))
     return replace(job, rewards=rewards)
 
 

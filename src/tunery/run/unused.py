@@ -30,8 +30,9 @@ from tunery.methods.method import Resolved
 from tunery.metrics import spelled
 from tunery.models.loading.dropout import with_dropout
 from tunery.run.resolving import today
+from tunery.settings.base import Section
 from tunery.settings.data import Reading, Source
-from tunery.settings.recipe import Recipe
+from tunery.settings.recipe import FIELDS, Recipe
 from tunery.settings.scopes import Needs, Scope, fields
 
 _SAMPLE = 1000
@@ -221,10 +222,10 @@ NEEDS: Mapping[Needs, tuple[Callable[[Setting], object], str]] = {
 
 def warn_of_unused(
     job: Resolved,
-    asked: Recipe,
+    asked: Section,
     sources: Sequence[tuple[Opened | None, Store]],
     steps: int | None,
-    before: Recipe | None = None,
+    before: Section | None = None,
 ) -> None:
     """What was asked for is what differs from the defaults, or from an existing run's recipe `before`."""
     found: dict[str, list[str]] = {}
@@ -250,14 +251,14 @@ def warn_of_unused(
             warn(f"{job.recipe.method} does not use {', '.join(names)}.{hint}")
 
 
-def _given(whole: Setting, asked: Recipe, before: Recipe | None) -> Iterator[tuple[str, Setting, Needs]]:
+def _given(whole: Setting, asked: Section, before: Section | None) -> Iterator[tuple[str, Setting, Needs]]:
     """Each setting under its name for the user. The recipe's reach the sources without their own."""
     recipe = whole.recipe
-    for key, field in fields(Recipe):
+    for key, field in FIELDS.items():
         value, needs = _value(asked, key, field), _needs(field)
         if needs is Needs.NOTHING or value == _value(before, key, field) or _asks_nothing(value, field):
             continue
-        if key == "date" and _is_filled_in(asked):
+        if key == "date" and _is_filled_in(value, asked):
             continue
         sources = whole.sources
         if key in Reading.model_fields:
@@ -297,6 +298,6 @@ def _asks_nothing(value: object, field: FieldInfo) -> bool:
     return value is None or (not field.is_required() and value == field.default)
 
 
-def _is_filled_in(asked: Recipe) -> bool:
+def _is_filled_in(date: str, asked: Section) -> bool:
     """Whether the date is a run's own: today's, or that of a recipe.yaml, which spells out every key."""
-    return asked.date == today() or len(asked.model_fields_set) > 0.75 * len(Recipe.model_fields)
+    return date == today() or len(asked.model_fields_set) > 0.75 * len(Recipe.model_fields)

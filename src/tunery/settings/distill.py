@@ -8,7 +8,7 @@ from tunery.settings.base import Section, Text
 from tunery.settings.scopes import Adjustable, Always, ByMethod, OfLearning, OfTokens
 
 
-class Teaching(Section):
+class Distillation(Section):
     teacher: Always[Adjustable[Text | None]] = None
     """The model that distill learns from: a hub id, a model's folder or a run folder."""
     teacher_revision: ByMethod[OfLearning[str | None]] = None

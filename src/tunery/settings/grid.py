@@ -11,6 +11,7 @@ from pathlib import Path
 from typing import Any
 
 from tunery.core.errors import SettingError
+from tunery.core.paths import output_path
 from tunery.core.secrets import without_secrets
 from tunery.settings.loading import LIVE, as_plain, make_recipe, merge
 from tunery.settings.recipe import Destination, Recipe
@@ -48,7 +49,8 @@ def combinations(settings: Mapping[str, Any], vary: Mapping[str, Iterable[Any]])
         except SettingError as error:
             raise SettingError(f"With {describe(values)}: {error}") from None
         name = _name(values)
-        out = str(Path(str(recipe.out)).expanduser().absolute() / name)
+        output_path(folder := str(recipe.out), "--out")
+        out = str(Path(folder).expanduser().absolute() / name)
         recipe = recipe.changed(out=out, resume=not recipe.overwrite)
         found.append(Combination(name, without_secrets(values), recipe))
     return found

@@ -14,12 +14,13 @@ from pydantic import BaseModel, ValidationError
 from tunery.core.errors import SettingError
 from tunery.core.spelling import nearest
 from tunery.settings.data import Source, lists_sources
-from tunery.settings.recipe import Recipe
+from tunery.settings.recipe import FIELDS, Recipe
 from tunery.settings.scopes import fields
 
 S = TypeVar("S", bound=BaseModel)
 LIVE = "<live "
 """How recipe.yaml starts the name of a Python object that it cannot hold."""
+_KEYS = [*FIELDS, *dict(fields(Source, "data."))]
 
 
 class _Loader(yaml.SafeLoader):
@@ -120,15 +121,11 @@ def choices(kind: Any) -> list[str]:
     return [word for part in inner for word in choices(part)]
 
 
-def _known_keys() -> list[str]:
-    return [key for key, _ in (*fields(Recipe), *fields(Source, "data."))]
-
-
 def _key(location: tuple[int | str, ...], kind: str) -> str:
     """The recipe key in one of pydantic's locations, which also hold list places and the names of types."""
     names = [name for name in location if isinstance(name, str)]
     if kind != "extra_forbidden":
-        while len(names) > 1 and ".".join(names) not in _known_keys():
+        while len(names) > 1 and ".".join(names) not in _KEYS:
             names.pop()
     return ".".join(names)
 
@@ -139,7 +136,7 @@ def _explain(key: str, problems: list[Any]) -> str:
         return f"Unknown setting '{key}'. {_suggest(key)}"
     if first["type"] == "missing":
         return f"'{key}' is required. Give --{key}, or put it in the recipe."
-    if first["type"] == "model_type" and (inner := [k for k in _known_keys() if k.startswith(f"{key}.")]):
+    if first["type"] == "model_type" and (inner := [k for k in _KEYS if k.startswith(f"{key}.")]):
         return f"{key}: {first['input']!r:.80} should be a section, with keys such as {inner[0]}."
     if first["type"] == "string_type" and isinstance(first["input"], bool):
         return f"{key}: yes, no, on, off, true and false are text only in quotes."
@@ -150,9 +147,8 @@ def _explain(key: str, problems: list[Any]) -> str:
 def _suggest(key: str) -> str:
     if "accum" in key:
         return "There is no accumulation to set: batch_size is the examples in one update, on any hardware."
-    known = _known_keys()
-    by_name = {name.rpartition(".")[2]: name for name in reversed(known)} | {"learning_rate": "lr"}
-    found = nearest(key, known) or by_name.get(nearest(key.rpartition(".")[2], by_name) or "")
+    by_name = {name.rpartition(".")[2]: name for name in reversed(_KEYS)} | {"learning_rate": "lr"}
+    found = nearest(key, _KEYS) or by_name.get(nearest(key.rpartition(".")[2], by_name) or "")
     return f"Did you mean '{found}'?" if found else "`tunery train --help` lists them."
 
 

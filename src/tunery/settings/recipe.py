@@ -5,22 +5,28 @@ Each key is also a flag, and its docstring is its help.
 
 from typing import Annotated, Any, Literal, Self
 
-from pydantic import (
-    PositiveInt,
-    field_validator,
-    model_validator,
-)
+from pydantic import PositiveInt, field_validator, model_validator
 
 from tunery.settings.base import Fraction, Function, Many, Section, Text
 from tunery.settings.data import Data, Reading, Source
-from tunery.settings.distill import Teaching
+from tunery.settings.distill import Distillation
 from tunery.settings.evaluating import Evaluating, Every, Generating
 from tunery.settings.hardware import Hardware
 from tunery.settings.methods import MethodName
 from tunery.settings.model import HeadSettings, Lora, ModelSource
 from tunery.settings.optimizing import Optimizing
 from tunery.settings.rl import EpisodeSettings, RewardSettings
-from tunery.settings.scopes import Adjustable, Always, InTraining, Needs, OfLearning, OfModel
+from tunery.settings.scopes import (
+    Adjustable,
+    Always,
+    InTraining,
+    Needs,
+    OfLearning,
+    OfModel,
+    Scope,
+    fields,
+    keys,
+)
 from tunery.settings.tokenizing import Tokenizing
 
 TrackerName = Literal["wandb", "clearml", "dvclive", "mlflow", "tensorboard"]
@@ -59,7 +65,7 @@ class Destination(Section):
         return self
 
 
-class Training(Teaching, Destination, Data, ModelSource):
+class Training(Distillation, Destination, Data, ModelSource):
     method: Always[OfModel[MethodName | None]] = None
     """What kind of training. Default: chosen from the data."""
 
@@ -115,6 +121,14 @@ class Recipe(
     @property
     def eval_sources(self) -> dict[str, Source]:
         return {name: source.with_defaults(self) for name, source in self.eval.data.items()}
+
+
+FIELDS = dict(fields(Recipe))
+"""Every recipe key, dotted inside sections."""
+
+
+def recipe_keys(scope: Scope | Needs) -> list[str]:
+    return keys(Recipe, scope)
 
 
 class Chatting(Hardware, EpisodeSettings, Reading, Generating, Tokenizing, ModelSource):

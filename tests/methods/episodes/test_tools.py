@@ -3,6 +3,7 @@
 import asyncio
 import json
 import runpy
+import shutil
 import sys
 import threading
 from pathlib import Path
@@ -287,3 +288,17 @@ def untyped(n):
 def test_what_cannot_work_is_refused_before_weights_load(job, tmp_path, no_weights, settings, error, message):
     with pytest.raises(error, match=message):
         tunery.train(**job | {"rewards": [used], "out": tmp_path / "run"} | settings)
+
+
+def test_eval_gives_tools_to_a_run_that_trained_without_any(caller, tmp_path):
+    settings = {**EXACT, "rollout": {"temperature": 0.01}, "max_new_tokens": 16, "to": tmp_path}
+    rows, run = [row | {"completion": "cat"} for row in ROWS], Path(caller).parent
+    for target in (run, shutil.copytree(caller, tmp_path / "plain")):
+        (found,) = tunery.evaluate(target, data=rows, tools=[look], metrics=["exact_match"], **settings)
+        scores = {name.partition("/")[2]: value for name, value in found["metrics"].items()}
+        assert (scores["turns"], scores["tool_errors"], scores["exact_match"]) == (2, 0, 1)
+    (found,) = tunery.evaluate(run, data=rows[:1], environment=Vault, rewards=[used], **settings)
+    scores = {name.partition("/")[2]: value for name, value in found["metrics"].items()}
+    assert scores["reward/Vault"] == len(ROWS[0]["secret"]) and scores["reward/used"] > 3
+    with pytest.raises(SettingError, match="Give --data too"):
+        tunery.evaluate(run, tools=[look], **settings)

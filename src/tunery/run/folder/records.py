@@ -26,7 +26,7 @@ from tunery.run.pretrained.adapter import keep_adapter
 from tunery.run.pretrained.base import UNKNOWN
 from tunery.run.pretrained.live import hub_original
 from tunery.settings.loading import as_plain
-from tunery.settings.recipe import Recipe
+from tunery.settings.recipe import Destination
 from tunery.storage.folder import ASKED, STARTING, Run, as_json, record_of
 from tunery.storage.models import save_model, write_tokenizer
 from tunery.storage.staging import staged, write_text
@@ -56,7 +56,7 @@ def _write_recipe(folder: Path, job: Job) -> None:
     _write_settings(folder / "recipe.yaml", recipe)
 
 
-def _write_settings(file: Path, recipe: Recipe) -> None:
+def _write_settings(file: Path, recipe: Destination) -> None:
     plain = as_plain(recipe.changed(resume=False, overwrite=False))  # they held for one command
     write_text(file, yaml.safe_dump(plain, sort_keys=False, allow_unicode=True))
 

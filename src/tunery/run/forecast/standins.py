@@ -14,13 +14,12 @@ from tunery.models.kernels.experts import grouped_forwards
 from tunery.models.kernels.layers import install
 from tunery.models.loading.dropout import with_dropout
 from tunery.models.loading.locating import ModelRef
-from tunery.models.networks.causal import CausalNetwork
 from tunery.models.networks.headed import HeadedNetwork
 from tunery.models.networks.network import Network
-from tunery.models.weights.freezing import freeze
 from tunery.models.weights.masters import Weights
 from tunery.run.job import Job
 from tunery.run.learner.backends import Stages
+from tunery.run.learner.model import training_network
 from tunery.run.spreading import frozen_bytes
 
 
@@ -39,11 +38,7 @@ def hollow_network(job: Job, device: DescribedDevice) -> Network:
                 model, recipe.lora, job.network.lora_task, job.base or ModelRef(""), [], sight=job.sight
             )
     fill_hollow(model, device.dtype)
-    network = job.network(model, device).train()
-    network.share_prefixes = recipe.share_prefixes
-    if job.balanced and isinstance(network, CausalNetwork):
-        network.trim = False
-    freeze(model, recipe, job.sight)
+    network = training_network(job, model, device)
     for layer, forward in grouped_forwards(model).items():
         install(layer, forward, traced=True)
     return network

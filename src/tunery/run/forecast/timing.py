@@ -19,7 +19,7 @@ from tunery.models.weights.masters import Weights
 from tunery.run.job import Job
 from tunery.run.learner.memory import decoded_rows
 from tunery.run.learner.vision import image_costs
-from tunery.run.learner.workload import passes_of, run_scale, some_steps
+from tunery.run.learner.workload import answered, passes_of, run_scale, some_steps
 from tunery.sampling.cache import token_bytes
 
 _EXAMPLES = 256
@@ -227,6 +227,11 @@ class Clock:
         if not (recipe.rewards or recipe.eval.metrics):
             rows = min(rows, _SAMPLES if recipe.eval.samples is None else recipe.eval.samples)
             tokens = min(tokens, _GLIMPSE) if recipe.eval.samples is None else tokens
+        if job.rewards:  # reward models read every completion
+            completions = passes_of(self.network, answered(job, some, answers), self.plan)
+            judges = self.companions[len(job.companions) :]
+            each = sum(self._forward(batch, size) for batch in completions for size, _ in judges if size)
+            seconds += each * len(examples) / len(some)
         return seconds + self._sampling(some, rows, 1, answers * tokens)
 
     def _sampling(self, like: Sequence[Example], rows: int, group: int, tokens: float) -> float:

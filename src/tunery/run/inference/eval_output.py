@@ -10,6 +10,7 @@ from pathlib import Path
 from typing import IO
 
 from tunery.core.errors import SettingError
+from tunery.core.paths import output_path
 from tunery.evaluation.evaluator import Records
 from tunery.run.inference.targets import Target
 from tunery.storage.folder import Run, as_json, is_run
@@ -23,7 +24,7 @@ Write = Callable[[Target, str, Records], None]
 
 
 def destination(to: str | os.PathLike[str] | None, run: Run | None) -> Path:
-    path = Path(to or (run.path if run else Path()) / "predictions").expanduser().resolve()
+    path = output_path(to or (run.path if run else Path()) / "predictions", "--to")
     refuse_inside_model(path)
     if path.exists() and not (holds_predictions(path) if _is_file(path) else path.is_dir()):
         raise SettingError(
@@ -68,7 +69,7 @@ def writer(to: Path) -> Iterator[Write]:
             stem = re.sub(r"[^\w.-]", "-", f"{target.label}-{name}")
             path = to if _is_file(to) else to / f"{stem}.jsonl"
             if path not in files:
-                sweep(path.parent)
+                sweep(output_path(path, "--to, with a file's name").parent)
                 files[path] = stack.enter_context(_lines(path))
             for prediction in predictions:
                 line = {"checkpoint": target.label, "set": name, **prediction}

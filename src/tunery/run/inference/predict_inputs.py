@@ -28,13 +28,14 @@ from tunery.run.job import Job
 from tunery.run.pretrained.base import find_model
 from tunery.run.pretrained.live import weights_digest
 from tunery.run.unused import warn_of_unused
+from tunery.settings.base import Section
 from tunery.settings.data import Source
 from tunery.settings.hardware import Hardware
-from tunery.settings.loading import as_plain, make_settings
+from tunery.settings.loading import as_plain
 from tunery.settings.methods import MethodName
-from tunery.settings.recipe import Recipe
-from tunery.settings.rl import EpisodeSettings
-from tunery.settings.scopes import Needs, keys
+from tunery.settings.model import ModelSource
+from tunery.settings.recipe import recipe_keys
+from tunery.settings.scopes import Needs
 from tunery.storage.folder import Run
 
 
@@ -49,8 +50,8 @@ class Named:
     job: Job
     target: Target
     rows: Distinct
-    asked: Recipe
-    before: Recipe | None = None
+    asked: Section
+    before: Section | None = None
     """A run's own recipe."""
 
     def prepared(self, own_columns: bool, date: str | None) -> Job:
@@ -61,7 +62,7 @@ class Named:
 
     def identity(self, job: Job) -> dict[str, Any]:
         """All that decides the predictions, under the names by which the user hears of a change."""
-        idle = {*Hardware.model_fields, *keys(Recipe, Needs.TRAINING), "data", "model", "tokenizer", "eval"}
+        idle = {*Hardware.model_fields, *recipe_keys(Needs.TRAINING), "data", "model", "tokenizer", "eval"}
         found = {key: value for key, value in as_plain(job.recipe).items() if key not in idle - {"precision"}}
         (store,) = job.stores["eval"].values()
         found["the model"] = self._weights()
@@ -91,14 +92,8 @@ def find(run_or_model: object, checkpoint: str | int, settings: dict[str, Any]) 
     if checkpoint == "all":
         raise SettingError("--checkpoint: one file holds one model's predictions. Give best, last or a step.")
     if isinstance(run := run_or_model, Run):
-        # Any run may play episodes here, whether or not its method can train on them.
-        given = {key: settings.pop(key) for key in EpisodeSettings.model_fields if key in settings}
-        playing = {key: value for key, value in make_settings(EpisodeSettings, given) if key in given}
         # Its metrics, rewards and teacher may need packages or files that are gone.
-        job, before, recipe = reopen_run(
-            run, settings | {"eval.metrics": []}, rewards=[], teacher=None, **playing
-        )
-        recipe = recipe.changed(**playing)
+        job, before, recipe = reopen_run(run, settings | {"eval.metrics": []}, rewards=[], teacher=None)
         job = for_new_rows(job, recipe, settings).with_settings(seed=recipe.seed)
         target, opened = targets_of(run, job, checkpoint)[0], _opened(new_sources(data, recipe))
         if is_encoder(job.config) and not issubclass(job.network, ClassifierNetwork):
@@ -117,7 +112,7 @@ def _opened(sources: list[Source]) -> Opened:
     return open_source(_EveryRow(**dict(sources[0])), evaluation=True)
 
 
-def _method(recipe: Recipe, target: Target, opened: Opened) -> MethodName:
+def _method(recipe: ModelSource, target: Target, opened: Opened) -> MethodName:
     """The model says what can be predicted, whatever labels or preferences the rows hold."""
     live, trust = not isinstance(recipe.model, str), recipe.trust_remote_code
     config = recipe.model.config if live else load_config(find_model(recipe.model, recipe.revision, trust))

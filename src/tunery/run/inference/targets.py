@@ -10,21 +10,26 @@ from tunery.core.console import warn
 from tunery.core.errors import SettingError
 from tunery.data.chat.tokenizer import prepare_tokenizer
 from tunery.data.readers import Opened, open_source
-from tunery.methods.method import Stores
+from tunery.methods.episodes.rollouts import EVALUATED, Episodes, episode_encoder, with_episodes
+from tunery.methods.method import Resolved, Scores, Stores
+from tunery.methods.supervised import sft
 from tunery.metrics import check_metrics
+from tunery.models.networks.causal import CausalNetwork
+from tunery.models.networks.network import LanguageNetwork
 from tunery.run.holdout import warn_of_overlap
 from tunery.run.job import Job, job_of, named, prepare_eval, reopen_job, warn_of_unused_changes
 from tunery.run.pretrained.base import moved_base
 from tunery.run.pretrained.live import borrowed
 from tunery.run.pretrained.teacher import with_pinned_teacher
-from tunery.run.resolving import resolve, within_positions
+from tunery.run.resolving import resolve, with_rewards, within_positions
 from tunery.run.unused import warn_of_unused
 from tunery.settings.data import Data, Reading, Source
 from tunery.settings.evaluating import Evaluating
 from tunery.settings.hardware import Hardware
 from tunery.settings.loading import LIVE, make_recipe, make_settings, merge
-from tunery.settings.recipe import Recipe
-from tunery.settings.rl import Rollout
+from tunery.settings.methods import REWARDED
+from tunery.settings.recipe import Recipe, recipe_keys
+from tunery.settings.rl import EpisodeSettings, RewardSettings, Rollout
 from tunery.settings.scopes import Scope, keys
 from tunery.storage.damage import damage
 from tunery.storage.folder import Run, is_run
@@ -73,7 +78,7 @@ def reopen_run(run: Run, settings: dict[str, Any], **unchecked: object) -> tuple
     """The run's job, and its recipe without and with `settings`. Only the job gets the `unchecked` ones."""
     if "model" in settings:
         settings = settings | {"model": moved_base(run, settings["model"])}
-    if fixed := [key for key in keys(Recipe, Scope.MODEL) if key in settings and key != "model"]:
+    if fixed := [key for key in recipe_keys(Scope.MODEL) if key in settings and key != "model"]:
         raise SettingError(
             f"{fixed[0]} is fixed by the run. To score another model, name it in the run's place."
         )
@@ -84,7 +89,14 @@ def reopen_run(run: Run, settings: dict[str, Any], **unchecked: object) -> tuple
     # The run's hardware may not be this machine's.
     saved = {k: v for k, v in run.recipe.items() if k == "precision" or k not in Hardware.model_fields}
     saved |= run_reading(saved)
-    before, recipe = make_recipe(saved), make_recipe(merge(saved, settings))
+    # Any run may play episodes here, whether or not its method can train on them.
+    own = set(EpisodeSettings.model_fields)
+    if saved["method"] not in REWARDED and (settings.get("tools") or settings.get("environment")):
+        own.add("rewards")
+    given = {key: settings[key] for key in own & settings.keys()}
+    checked = {key: value for key, value in make_settings(RewardSettings, given) if key in given}
+    recipe = make_recipe(merge(saved, {key: value for key, value in settings.items() if key not in given}))
+    before, recipe = make_recipe(saved), recipe.changed(**checked)
     check_metrics(recipe.eval.metrics)
     return reopen_job(run, _without_samples(recipe).changed(seed=saved["seed"], **unchecked)), before, recipe
 
@@ -104,10 +116,16 @@ def new_sources(data: object, recipe: Recipe) -> list[Source]:
 def open_run(run: Run, checkpoint: str | int, settings: dict[str, Any]) -> tuple[Job, list[Target]]:
     data, limit = take_data(settings)
     job, before, recipe = reopen_run(run, settings, **_as_student(settings))
+    if recipe.has_episodes and before.method not in REWARDED:
+        if settings.get("teacher"):
+            raise SettingError("A teacher cannot score episodes. Leave out --teacher, or the tools.")
+        if data is None:
+            raise SettingError("The run's own sets were preprocessed without tools. Give --data too.")
+        job = _playing(job)
     if data is not None:
         rows = [open_source(source, evaluation=True) for source in new_sources(data, recipe)]
         job = _evaluating_on(for_new_rows(job, recipe, settings), rows, recipe, before)
-    elif changed := [key for key in keys(Recipe, Scope.EXAMPLES) if key in settings]:
+    elif changed := [key for key in recipe_keys(Scope.EXAMPLES) if key in settings]:
         raise SettingError(
             f"{changed[0]} cannot change the run's own sets, which are prepared. Give --data too."
         )
@@ -130,6 +148,32 @@ def _as_student(settings: Mapping[str, Any]) -> dict[str, object]:
     return {"method": "distill", "teacher_revision": pin, **others}
 
 
+def _playing(job: Job) -> Job:
+    """Score whole episodes as an RL run does, except that rewards are optional."""
+
+    def objective(job: Resolved, network: LanguageNetwork) -> sft.CrossEntropy:
+        if job.rewards:
+            job.rewards.load(network.device)
+        return sft.CrossEntropy()
+
+    def scores(job: Resolved) -> Scores:
+        metrics = job.rewards.metrics() if job.rewards else {}
+        metrics |= {name: sft.METRICS[name] for name in ("loss", "perplexity")} | EVALUATED
+        return replace(sft.METHOD.scores(job), metrics=metrics, play=Episodes(job).records)
+
+    if not issubclass(job.network, CausalNetwork):
+        raise SettingError("tools and environment need a causal model. Leave them out.")
+    method = replace(
+        sft.METHOD,
+        encoder=lambda job, rows, _: episode_encoder(job, rows.source),
+        objective=objective,
+        scores=scores,
+        reads=(*sft.READS_ANSWERS, "rollout"),
+    )
+    job = replace(job, recipe=with_episodes(job).recipe.changed(teacher=None), method=method)
+    return with_rewards(job)
+
+
 def targets_of(run: Run, job: Job, checkpoint: str | int) -> list[Target]:
     assert job.base
     if str(checkpoint) == "0":
@@ -144,7 +188,10 @@ def targets_of(run: Run, job: Job, checkpoint: str | int) -> list[Target]:
 
 def open_model(model: object, settings: dict[str, Any]) -> tuple[Job, list[Target]]:
     recipe, target = model_recipe(model, take_data(settings)[0], settings)
-    job = with_pinned_teacher(model_job(recipe))
+    if recipe.has_episodes and not (recipe.method or recipe.rewards):
+        job = _playing(model_job(recipe.changed(method="sft")))
+    else:
+        job = with_pinned_teacher(model_job(recipe))
     return _evaluating_on(job, job.rows, recipe, None), [target]
 
 

@@ -18,7 +18,9 @@ from tunery.models.loading.pretrained import eos_ids, fit_vocabulary, load_confi
 from tunery.models.loading.quantized import stays_in_4_bits
 from tunery.models.loading.untrained import untrained_tokens
 from tunery.models.networks.causal import CausalNetwork
+from tunery.models.networks.network import Network
 from tunery.models.weights.finite import first_not_finite
+from tunery.models.weights.freezing import freeze
 from tunery.run.job import Job
 from tunery.run.pretrained.live import stock_of
 from tunery.storage.folder import read_json
@@ -144,3 +146,12 @@ def model_to_score(job: Job, device: Device, checkpoint: Path | None) -> PreTrai
     fit_vocabulary(model, own.tokenizer)
     job.method.configure(own, model)
     return model
+
+
+def training_network(job: Job, model: PreTrainedModel, device: Device) -> Network:
+    network = job.network(model, device).train()
+    network.share_prefixes = job.recipe.share_prefixes
+    if job.balanced and isinstance(network, CausalNetwork):
+        network.trim = False  # the last tokens are routed too
+    freeze(model, job.recipe, job.sight)
+    return network

@@ -26,9 +26,11 @@ def some_steps(job: Job, examples: int, answers: float = 1.0) -> list[list[Examp
         return [list(job.data.examples(number)) for number in numbers]
     group, size = job.recipe.rollout.group or 1, job.recipe.batch_size
     prompts = (job.data.examples(number) for number in numbers)
-    return [
-        [_answered(job, some[at // group % len(some)], at, answers) for at in range(size)] for some in prompts
-    ]
+    return [answered(job, [some[at // group % len(some)] for at in range(size)], answers) for some in prompts]
+
+
+def answered(job: Job, prompts: Sequence[Example], share: float) -> list[Example]:
+    return [_answered(job, prompt, number, share) for number, prompt in enumerate(prompts)]
 
 
 def run_scale(job: Job, steps: Sequence[Sequence[Example]]) -> float:

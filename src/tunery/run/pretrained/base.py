@@ -10,7 +10,7 @@ from tunery.models.loading.locating import ModelRef, base_digest, locate
 from tunery.settings.loading import make_recipe
 from tunery.settings.recipe import Training
 from tunery.storage.damage import damage
-from tunery.storage.folder import Run, is_run, read_json
+from tunery.storage.folder import Run, is_run, record_of
 from tunery.storage.models import is_adapter
 
 UNKNOWN = "unknown"
@@ -20,7 +20,7 @@ def find_base(run: Run, recipe: Training) -> ModelRef:
     """A run that does not say otherwise loaded a generator with the causal class, and names weights so."""
     base = _located(run, recipe)
     unsaid = recipe.method not in ("classify", "reward")
-    return _text_only(base) if read_json(run.path / "run.json").get("text_only", unsaid) else base
+    return _text_only(base) if record_of(run).get("text_only", unsaid) else base
 
 
 def _text_only(ref: ModelRef) -> ModelRef:
@@ -92,7 +92,7 @@ def _replaced_since(run: Run, base: Path) -> bool:
 
 
 def _digest(run: Run) -> str | None:
-    return read_json(run.path / "run.json").get("base_digest")
+    return record_of(run).get("base_digest")
 
 
 def find_model(name: str, revision: str | None = None, trust_remote_code: bool = False) -> ModelRef:

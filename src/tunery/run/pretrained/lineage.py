@@ -3,7 +3,6 @@
 The new run keeps all of this in its own run.json, so the earlier folders may move or go.
 """
 
-from collections.abc import Iterable
 from contextlib import suppress
 from pathlib import Path
 from typing import Any
@@ -11,11 +10,10 @@ from typing import Any
 from tunery.core.console import notice, warn
 from tunery.core.errors import TuneryError
 from tunery.core.types import Lineage, Stage
-from tunery.data.readers import Opened
 from tunery.methods.method import Resolved, Stores, find_method
-from tunery.settings.recipe import Recipe
-from tunery.settings.scopes import Needs, Scope, keys
-from tunery.storage.folder import Run, is_run, read_json
+from tunery.settings.recipe import FIELDS, Training, recipe_keys
+from tunery.settings.scopes import Needs, Scope
+from tunery.storage.folder import Run, is_run, read_json, record_of
 
 
 def trace(model: object, seen: tuple[Path, ...] = ()) -> Lineage | None:
@@ -29,7 +27,7 @@ def trace(model: object, seen: tuple[Path, ...] = ()) -> Lineage | None:
         return None
     run = Run(folder)
     try:
-        recipe, record = run.recipe, read_json(folder / "run.json")
+        recipe, record = run.recipe, record_of(run)
         stage = _stage(run, recipe, path.name if checkpoint and folder != path else "best")
     except (TuneryError, OSError, ValueError, KeyError) as error:
         warn(f"Cannot tell how the run in {folder} framed its prompts, so nothing is inherited: {error}")
@@ -66,18 +64,18 @@ def _stage(run: Run, recipe: dict[str, Any], checkpoint: str) -> Stage:
 
 
 def _framing_keys(method: str) -> list[str]:
-    some, reads = keys(Recipe, Needs.METHOD), find_method(method).reads
-    return [key for key in keys(Recipe, Scope.FRAMING) if key in reads or key not in some]
+    some, reads = recipe_keys(Needs.METHOD), find_method(method).reads
+    return [key for key in recipe_keys(Scope.FRAMING) if key in reads or key not in some]
 
 
 def _default(key: str) -> Any:
-    return Recipe.model_fields[key].default
+    return FIELDS[key].default
 
 
-def inherit(recipe: Recipe, lineage: Lineage | None, rows: Iterable[Opened]) -> Recipe:
-    """A key that the recipe leaves unsaid comes from the last stage that read it. `rows` take it too."""
+def inherited(recipe: Training, lineage: Lineage | None) -> dict[str, Any]:
+    """The values of keys that the recipe leaves unset, each from the last stage that read it."""
     if not lineage or recipe.from_scratch:
-        return recipe
+        return {}
     framing = {key: values for stage in lineage["stages"] for key, values in stage["framing"].items()}
     taken = {}
     for key in _framing_keys(str(recipe.method)):
@@ -93,10 +91,7 @@ def inherit(recipe: Recipe, lineage: Lineage | None, rows: Iterable[Opened]) -> 
         shown = ", ".join(f"{key}: {value!r:.80}" for key, value in taken.items())
         off = ', or --system "" for none' * ("system" in taken)
         notice(f"Framing prompts as the earlier run did ({shown}). To change that, give your own{off}.")
-    recipe = recipe.changed(**taken)
-    for opened in rows:
-        opened.source = opened.source.with_defaults(recipe)
-    return recipe
+    return taken
 
 
 def warn_of_other_framing(job: Resolved, train: Stores) -> None:

@@ -16,8 +16,8 @@ from tunery.settings.evaluating import Eval
 from tunery.settings.hardware import Hardware
 from tunery.settings.loading import LIVE, as_plain, make_recipe, merge, read_yaml
 from tunery.settings.model import ModelSource
-from tunery.settings.recipe import Destination, Recipe
-from tunery.settings.scopes import Scope, keys
+from tunery.settings.recipe import Destination, Recipe, recipe_keys
+from tunery.settings.scopes import Scope
 from tunery.storage.folder import ASKED, Run, record_of
 
 
@@ -56,9 +56,10 @@ def change(run: Run, changes: Mapping[str, Any]) -> Change:
         if not _is_adjustable(key):
             raise _fixed(run, key)
     differing = _differences(as_plain(make_recipe(run.recipe)), as_plain(recipe))
+    ignored = set(Hardware.model_fields)
     if (saved["eval"]["best"] or "").partition("/")[2] == recipe.eval.best:  # the run spells it in full
-        differing.remove("eval.best")
-    differing = [key for key in differing if key not in Hardware.model_fields]
+        ignored.add("eval.best")
+    differing = [key for key in differing if key not in ignored]
     return Change(recipe, differing, list(Eval.model_validate({"data": given}).data))
 
 
@@ -97,7 +98,7 @@ def is_finished(run: Run, asked: Change) -> bool:
 
 
 def _is_adjustable(key: str) -> bool:
-    return any(f"{key}.".startswith(f"{name}.") for name in keys(Recipe, Scope.ADJUSTABLE))
+    return any(f"{key}.".startswith(f"{name}.") for name in recipe_keys(Scope.ADJUSTABLE))
 
 
 def _fixed(run: Run, key: str) -> SettingError:

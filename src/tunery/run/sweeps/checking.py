@@ -9,7 +9,6 @@ from operator import attrgetter
 from tunery.core.console import notice, silenced, warn
 from tunery.core.errors import DataError, SettingError, TuneryError
 from tunery.data.store.feed import Subset
-from tunery.data.store.store import Store
 from tunery.devices.distributed.launch import carried
 from tunery.evaluation.best import Best
 from tunery.evaluation.evaluator import Evaluator
@@ -17,6 +16,7 @@ from tunery.models.weights.freezing import freeze
 from tunery.report.ranking import most_telling
 from tunery.run.folder import overwrite
 from tunery.run.folder.lock import has_begun
+from tunery.run.holdout import store_of
 from tunery.run.job import Job, prepare_job
 from tunery.run.launching import check_launch
 from tunery.run.resolving import resolve, with_stored_quantization
@@ -24,8 +24,8 @@ from tunery.run.resume.overrides import restart
 from tunery.settings.grid import Combination, describe
 from tunery.settings.hardware import Hardware
 from tunery.settings.loading import as_plain, make_recipe
-from tunery.settings.recipe import Destination, Recipe, Tracking
-from tunery.settings.scopes import Needs, Scope, keys
+from tunery.settings.recipe import Destination, Tracking, recipe_keys
+from tunery.settings.scopes import Needs, Scope
 from tunery.storage.folder import Run, record_of
 
 _HOLDOUT = 0.05
@@ -55,12 +55,12 @@ def check(grid: Sequence[Combination]) -> list[Entrant]:
     for place, one in enumerate(grid):
         try:
             with silenced() if place else nullcontext():
-                entrants.append(_checked(replace(one, recipe=_with_holdout(one))))
+                entrants.append(_checked(_with_holdout(one)))
         except TuneryError as error:
             raise type(error)(f"With {describe(one.values)}: {error}") from error
     for other in entrants[1:]:
         _refuse_unless_comparable(entrants[0], other)
-    shaping = [key for key in grid[0].values if key in ("method", *keys(Recipe, Needs.METHOD))]
+    shaping = [key for key in grid[0].values if key in ("method", *recipe_keys(Needs.METHOD))]
     shaping = [key for key in shaping if "dropout" not in key]
     if entrants[0].metric.endswith(("loss", "perplexity")) and (
         shaping or len({e.tokens for e in entrants}) > 1
@@ -72,14 +72,14 @@ def check(grid: Sequence[Combination]) -> list[Entrant]:
     return entrants
 
 
-def _with_holdout(one: Combination) -> Recipe:
+def _with_holdout(one: Combination) -> Combination:
     """The rows that rank the runs must not depend on a seed that is varied."""
     settings = one.recipe.eval
     if not settings.data and settings.holdout is None:
         settings = settings.changed(holdout=_HOLDOUT)
     if "seed" in one.values and settings.holdout and settings.holdout_seed is None:
         settings = settings.changed(holdout_seed=0)
-    return one.recipe.changed(eval=settings)
+    return replace(one, recipe=one.recipe.changed(eval=settings))
 
 
 def _checked(one: Combination) -> Entrant:
@@ -93,7 +93,7 @@ def _checked(one: Combination) -> Entrant:
             carried(value, key)
     job = prepare_job(with_stored_quantization(resolve(recipe)))
     if has_begun(one.folder):
-        _check_earlier(Run(one.folder), recipe, job)
+        _check_earlier(one, job)
     _try_on_outline(job)
     evaluator = Evaluator(job, job.sets["eval"])
     if not evaluator.names:
@@ -101,8 +101,7 @@ def _checked(one: Combination) -> Entrant:
     settings = evaluator.settings
     metric = settings.best or str(most_telling(evaluator.names))
     examples = next(found for name, found in job.sets["eval"].items() if metric.startswith(f"{name}/"))
-    store = examples.whole if isinstance(examples, Subset) else examples
-    assert isinstance(store, Store)
+    store = store_of(examples)
     rows = hashlib.sha256(
         repr((store.account.digest, [note["line"] for note in store.account.dropped])).encode()
     )
@@ -113,14 +112,15 @@ def _checked(one: Combination) -> Entrant:
     )
 
 
-def _check_earlier(run: Run, recipe: Recipe, job: Job) -> None:
+def _check_earlier(one: Combination, job: Job) -> None:
     """A run that an earlier command began has to be one that this command would."""
+    run, recipe = Run(one.folder), one.recipe
     if recipe.overwrite:
         overwrite.place_aside(run, recipe)
         return
     restart(run, recipe)  # it refuses what no resume can change
     # A key that this command leaves out keeps its value in that run, and has its default in a new one.
-    compared = [key for key in keys(Recipe, Scope.ADJUSTABLE) if key.partition(".")[0] not in _FREE]
+    compared = [key for key in recipe_keys(Scope.ADJUSTABLE) if key.partition(".")[0] not in _FREE]
     compared += ["eval.metrics"] * (not recipe.eval.best)  # under `eval.best`, a run is scored again
     compared += ["steps", "epochs"] * (not (recipe.steps or recipe.epochs))
     saved = make_recipe(run.recipe)

@@ -1,27 +1,36 @@
-"""What `tunery plan` found, as a table with a column for each way to train."""
+"""The tables that `plan`, `eval` and `sweep` print."""
 
-from collections.abc import Callable
-from typing import Any
+from collections.abc import Callable, Mapping, Sequence
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
 
 from rich import box
 from rich.table import Table
+from rich.text import Text
 
-from tunery.core.console import output, printable, size
+from tunery.core.console import output, printable, say, size
+from tunery.core.metric import Classes
+from tunery.settings.grid import shown
+
+if TYPE_CHECKING:
+    from tunery.commands.evaluate import Result
 
 Way = dict[str, Any]
 
 
-def show(found: dict[str, Any]) -> None:
+def _table() -> Table:
+    return Table(box=box.SIMPLE_HEAD, show_edge=False, pad_edge=False)
+
+
+def show_plan(found: dict[str, Any]) -> None:
     ways = {name: way for name, way in found["ways"].items() if "refused" not in way}
     where = f"{found['devices']} × " * (found["devices"] > 1) + f"{found['device']} in {found['precision']}"
     about = "about " * (found["counted_steps"] < found["steps"])
-    output.print(
-        printable(
-            f"{found['method']} on {where}: {found['weights']:,} weights, {found['steps']:,} steps.\n"
-            f"Tokens: {about}{found['tokens']:,}, and {found['distinct_tokens']:,} with shared prefixes.\n"
-        )
+    say(
+        f"{found['method']} on {where}: {found['weights']:,} weights, {found['steps']:,} steps.\n"
+        f"Tokens: {about}{found['tokens']:,}, and {found['distinct_tokens']:,} with shared prefixes.\n"
     )
-    table = Table(box=box.SIMPLE_HEAD, show_edge=False, pad_edge=False)
+    table = _table()
     table.add_column("", overflow="fold")
     for name in ways:
         table.add_column(name + "\n(the recipe)" * (name == found["way"]), justify="right", overflow="fold")
@@ -50,7 +59,7 @@ def show(found: dict[str, Any]) -> None:
     lines = [f"No {name}: {way['refused']}" for name, way in found["ways"].items() if name not in ways]
     lines += filter(None, [found["gathering"]])
     lines += ["", _verdict(found, ways), "The time rests on:", *(f"  {one}" for one in found["rests_on"])]
-    output.print(printable("\n".join(lines)))
+    say("\n".join(lines))
 
 
 def _checkpointed(way: Way) -> str:
@@ -76,3 +85,51 @@ def _duration(seconds: float) -> str:
         if seconds >= 2 * length:
             return f"{seconds / length:.{int(seconds < 9.95 * length)}f} {unit}"
     return f"{max(seconds, 1):.0f} s"
+
+
+def show_results(results: Sequence["Result"]) -> None:
+    table = _table()
+    for title in ("metric", "model", "value", "95% interval"):
+        table.add_column(title, justify="right" if title == "value" else "left", overflow="fold")
+    for name in dict.fromkeys(name for result in results for name in result.metrics):
+        for place, result in enumerate(results):
+            interval = " to ".join(map(_number, result.intervals.get(name) or ()))
+            cells = ("" if place else name, result.target.label, _number(result.metrics[name]), interval)
+            table.add_row(*(Text(printable(cell)) for cell in cells))
+    if table.rows:
+        output.print(table, soft_wrap=False)
+    for name, classes in results[-1].classes.items():
+        say(f"\n{name}, {results[-1].target.label}")
+        output.print(_by_class(classes), soft_wrap=False)
+
+
+def _by_class(classes: Classes) -> Table:
+    table, shares = _table(), ("precision", "recall", "f1")
+    for title in ("label", *shares, "rows"):
+        table.add_column(title, justify="left" if title == "label" else "right", overflow="fold")
+    for label, found in classes.items():
+        numbers = ("–" if found[key] is None else f"{found[key]:.3f}" for key in shares)
+        table.add_row(Text(printable(label)), *numbers, f"{found['rows']:,}")
+    return table
+
+
+def _number(value: float) -> str:
+    return f"{value:.0f}" if 1e3 <= abs(value) < 1e7 else f"{value:#.4g}"
+
+
+def show_ranking(ranked: Sequence[Mapping[str, Any]]) -> None:
+    first = ranked[0]
+    table = _table()
+    for title in ("", *first["settings"], first["metric"], "step", "status"):
+        table.add_column(Text(printable(title)), overflow="fold")
+    for place, row in enumerate(ranked, 1):
+        scored = row["score"] is not None
+        score = (f"{row['score']:#.4g}", str(row["step"])) if scored else ("", "")
+        cells = (str(place) * scored, *map(shown, row["settings"].values()), *score, row["status"])
+        table.add_row(*(Text(printable(cell)) for cell in cells))
+    output.print(table, soft_wrap=False)
+    for row in ranked:
+        if row["error"]:
+            say(f"{row['name']} failed: {row['error']}")
+    say(f"The best run is {first['run']}")
+    say(f"The report is in {Path(first['run']).with_name('report.html')}")
