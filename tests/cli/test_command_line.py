@@ -113,7 +113,7 @@ def test_flags_win_over_the_file_key_by_key():
         ("bach_size: 3", "Unknown setting 'bach_size'. Did you mean 'batch_size'?"),
         ("lora: {rnak: 3}", "Did you mean 'lora.rank'?"),
         ("learning_rate: 1", "which tunery calls: lr."),
-        ("grad_accum: 4", "no accumulation to set"),
+        ("grad_accum: 4", "no accumulation setting"),
         ("steps: -1", "steps: -1 should be greater than 0"),
         ("steps: true", "steps: True"),
         ("schedule: cos", "schedule: 'cos' should be 'constant', 'linear' or 'cosine'"),

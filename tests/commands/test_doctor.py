@@ -24,7 +24,7 @@ def test_the_doctor_does_not_pass_packing_when_the_guard_has_turned_it_off(capsy
     monkeypatch.setattr("tunery.models.guard._relative", lambda *_: 1.0)
     assert main(["doctor", "--device", DEVICE]) == 2
     said = capsys.readouterr().out
-    assert "through the stock model: FAILS" in said and "attention: left out: its loss differs" in said
+    assert "through plain transformers: FAILS" in said and "attention: left out: its loss differs" in said
 
 
 @pytest.mark.skipif(DEVICE not in ("cpu", "cuda"), reason="it has no graphs")
@@ -34,7 +34,7 @@ def test_the_doctor_ends_with_each_stages_speed_in_a_block_for_a_bug_report(caps
     assert main(["doctor", "--device", DEVICE]) == 0
     _, block, after = capsys.readouterr().out.split("```")
     assert not after.strip() and torch.__version__ in block and "left out" not in block
-    for stage in ("padded rows", "attention", "CUDA graphs", "decoding with a fixed cache"):
+    for stage in ("plain transformers, padded", "attention", "CUDA graphs", "decoding with a fixed cache"):
         assert re.search(rf"{stage}: [\d,]+ tokens/s", block)
 
 

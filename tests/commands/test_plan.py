@@ -171,7 +171,7 @@ def test_it_prints_a_table_or_json_and_writes_nothing(tiny, tmp_path, capsys, mo
     command = ["plan", "--model", str(tiny()), "--data", str(data), "--on", "2 x rtx4090", "--from-scratch"]
     assert main(command) == 0
     printed = capsys.readouterr().out
-    for words in ("2 × RTX 4090 in bf16", "Fits in 24.0 GB", "optimizer", "No LoRA", "The time rests on"):
+    for words in ("2 × RTX 4090 in bf16", "Fits in 24.0 GB", "optimizer", "No LoRA", "The time assumes"):
         assert words in printed
     assert main([*command, "--json"]) == 0
     assert {"fits", "peak_bytes", "seconds", "steps", "tokens"} <= json.loads(capsys.readouterr().out).keys()

@@ -195,7 +195,7 @@ def test_it_goes_on_after_a_kill_unless_something_has_changed(tiny, tmp_path, mo
         ("MODEL --data in.jsonl --to out.csv --max-length 2", "No example is left"),
         ("MODEL --data in.jsonl mine.jsonl --to out.csv", "give a glob"),
         ("RUN --data in.jsonl --to out.csv --checkpoint all", "one model's"),
-        ("MASKED --data in.jsonl --to out.csv", "neither writes"),
+        ("MASKED --data in.jsonl --to out.csv", "neither generates"),
     ],
     ids=lambda value: ascii(value[-30:]),
 )

@@ -231,7 +231,7 @@ def test_a_live_model_with_an_adapter_is_refused_and_taken_once_it_is_merged(job
     with pytest.raises(SettingError, match=r"has an adapter.*merge_and_unload"):
         tunery.train(**job | {"model": model})
     merged = job | {"model": model.merge_and_unload(), "steps": 1}
-    with pytest.raises(SettingError, match=r"weights are frozen. Call model.requires_grad_\(\)"):
+    with pytest.raises(SettingError, match=r"parameters are frozen. Call model.requires_grad_\(\)"):
         tunery.train(**merged)
     merged["model"].requires_grad_()
     assert tunery.train(**merged).model.is_dir()

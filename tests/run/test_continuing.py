@@ -158,14 +158,16 @@ def test_the_base_under_a_continued_adapter_is_pinned_and_may_move(tiny, job, tm
         ({"lora": {"dora": False}}, "lora.dora is False"),
         ({"lora": {"targets": "q_proj"}}, "lora.targets names other layers"),
         ({"lora": {"train": "norm"}}, "lora.train names other layers"),
-        ({"new_tokens": ["<newer>"]}, "it has no rows for the new tokens"),
+        ({"new_tokens": ["<newer>"]}, "it has no embeddings for the new tokens"),
         ({"data": labelled_rows(6)}, "--method classify needs a head of its own"),
     ],
 )
 def test_a_recipe_that_asks_for_another_adapter_gets_a_new_one(sft, capsys, settings, why):
     job = new_job(make_recipe({"model": sft.checkpoint(), "data": chat_rows(4), "lora": True} | settings))
     assert job.base.continued == (why is None)
-    assert (f"a new one on top, as {why}" if why else "Going on with the adapter") in capsys.readouterr().err
+    assert (
+        f"a new one on top, as {why}" if why else "Continuing with the adapter"
+    ) in capsys.readouterr().err
 
 
 @pytest.mark.parametrize("lora", [{"bias": "all"}, {"saving": {"save_embedding_layers": True}}])

@@ -285,3 +285,8 @@ def test_a_kill_while_replacing_loses_nothing(job, monkeypatch):
 def test_the_checkpoint_at_which_a_callback_stopped_stays(job):
     run = tunery.train(**job, steps=3, save={"every": 1, "keep": 1}, callbacks=[stop_at(1)])
     assert list(tunery.resume(run).checkpoints) == [1, 3]
+
+
+def test_a_run_whose_best_metric_was_empty_resumes(job):
+    run = tunery.train(**job | {"eval": {"best": ""}, "steps": 2}, callbacks=[stop_at(1)])
+    assert len(losses(tunery.resume(run))) == 2

@@ -130,7 +130,7 @@ def test_a_setting_of_the_tokens_either_changes_them_or_warns(start, tmp_path, m
         ("sft", {"data": INSTRUCTED + CHATS, "system": ' "red"\n'}, None),
         ("sft", {"data": CHATS, "bare_prompts": True}, "bare_prompts does nothing"),
         ("sft", {"data": [*chat_rows(2), chat_rows(1)[0] | {"system": "a"}], "bare_prompts": True}, None),
-        ("sft", {"add_special_tokens": False}, "frames every row"),
+        ("sft", {"add_special_tokens": False}, "formats every row"),
         (
             "sft",
             {"template_args": {"role": 1, "enable_thinking": False}},
@@ -138,7 +138,7 @@ def test_a_setting_of_the_tokens_either_changes_them_or_warns(start, tmp_path, m
         ),
         ("sft", {"date": "2020-01-01"}, "prints no date"),
         ("sft", {"sheet": "a"}, "not a workbook"),
-        ("sft", {"config": "a"}, "not a hub data set"),
+        ("sft", {"config": "a"}, "not a hub dataset"),
         ("sft", {"data.split": "train"}, "split of data does nothing"),
         ("sft", {"data.weight": 2}, "several sources"),
     ],

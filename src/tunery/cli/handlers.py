@@ -1,4 +1,4 @@
-"""The commands. Each imports what it needs when it runs, so that --help and refusals come at once."""
+"""The commands. Each imports what it needs when it runs, so that --help and errors come at once."""
 
 import argparse
 import sys
@@ -68,7 +68,7 @@ def plan(options: argparse.Namespace) -> Any:
 
 
 def resume(options: argparse.Namespace) -> None:
-    """Go on with a run from its last checkpoint, or fork it from any."""
+    """Resume a run from its last checkpoint, or fork it from any."""
     from tunery.cli.flags import recipe_values
 
     run = tunery.Run(options.run)
@@ -107,7 +107,7 @@ def evaluate(options: argparse.Namespace) -> Any:
 
 
 def predict(options: argparse.Namespace) -> None:
-    """Answer, classify or score every row of a file."""
+    """Generate a completion, a label or a score for every row of a file."""
     from tunery.cli.flags import recipe_values
     from tunery.settings.loading import merge
 
@@ -125,7 +125,7 @@ def chat(options: argparse.Namespace) -> None:
     from tunery.settings.recipe import Chatting
 
     if not 0 <= options.temperature < float("inf"):
-        raise SettingError("--temperature takes 0, for the likeliest answer, or a positive number.")
+        raise SettingError("--temperature takes 0, for greedy decoding, or a positive number.")
     settings = {k: v for k, v in vars(options).items() if k in Chatting.model_fields and v is not None}
     settings = {key: None if value in ("null", ["null"]) else value for key, value in settings.items()}
     conversation = Conversation(

@@ -32,7 +32,7 @@ _EVAL_KEYS = (
 )
 _PREDICT_KEYS = (
     "--data names the rows. Other recipe keys are flags too, such as --columns.prompt NAME, --system TEXT, "
-    "--max-new-tokens N, --max-length N and --devices N. After a kill, the same command goes on."
+    "--max-new-tokens N, --max-length N and --devices N. After a kill, the same command resumes."
 )
 
 
@@ -124,7 +124,7 @@ def _parser(arguments: Sequence[str], every_command: bool = False) -> Parser:
     flag = add(handlers.predict, _TARGET, f"--data FILE --to FILE {_KEYS}", _PREDICT_KEYS)
     flag("--to", required=True, metavar="FILE", help="a .jsonl or .csv file")
     flag("--checkpoint", metavar="best|last|STEP", help="default: best")
-    flag("--temperature", type=float, default=0.0, metavar="T", help="default: 0, the likeliest answer")
+    flag("--temperature", type=float, default=0.0, metavar="T", help="default: 0, greedy decoding")
     flag("--top-k", type=int, metavar="K", help="how many of a classifier's labels to rank (default: 3)")
 
     flag = add(handlers.chat, _TARGET)
@@ -134,8 +134,8 @@ def _parser(arguments: Sequence[str], every_command: bool = False) -> Parser:
     flag("--image-urls", action="store_true", default=None, help="as in a recipe")
     flag("--checkpoint", metavar="best|last|STEP", help="default: best")
     flag("--system", metavar="TEXT", help="a system prompt (default: the run's)")
-    flag("--temperature", type=float, default=0.0, metavar="T", help="default: 0, the likeliest answer")
-    flag("--max-new-tokens", metavar="N", help="the longest answer (default: the run's, or 256)")
+    flag("--temperature", type=float, default=0.0, metavar="T", help="default: 0, greedy decoding")
+    flag("--max-new-tokens", metavar="N", help="the most tokens in a reply (default: the run's, or 256)")
     flag("--tools", nargs="+", metavar="FILE.py:NAME", help="functions to call (default: the run's), or null")
     flag("--environment", metavar="FILE.py:NAME", help="a class of tools (default: the run's), or null")
     flag("--max-turns", metavar="N", help="as in a recipe")

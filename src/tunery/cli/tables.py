@@ -16,6 +16,12 @@ if TYPE_CHECKING:
     from tunery.commands.evaluate import Result
 
 Way = dict[str, Any]
+_WAYS = {
+    "all weights": ("full fine-tuning", "without --lora"),
+    "LoRA": ("LoRA", "--lora"),
+    "QLoRA": ("QLoRA", "--lora --quantize 4bit"),
+}
+"""For each key of a plan's `ways`: its title and its flags."""
 
 
 def _table() -> Table:
@@ -27,13 +33,15 @@ def show_plan(found: dict[str, Any]) -> None:
     where = f"{found['devices']} × " * (found["devices"] > 1) + f"{found['device']} in {found['precision']}"
     about = "about " * (found["counted_steps"] < found["steps"])
     say(
-        f"{found['method']} on {where}: {found['weights']:,} weights, {found['steps']:,} steps.\n"
+        f"{found['method']} on {where}: {found['weights']:,} parameters, {found['steps']:,} steps.\n"
         f"Tokens: {about}{found['tokens']:,}, and {found['distinct_tokens']:,} with shared prefixes.\n"
     )
     table = _table()
     table.add_column("", overflow="fold")
     for name in ways:
-        table.add_column(name + "\n(the recipe)" * (name == found["way"]), justify="right", overflow="fold")
+        table.add_column(
+            _WAYS[name][0] + "\n(the recipe)" * (name == found["way"]), justify="right", overflow="fold"
+        )
 
     def row(title: str, cell: Callable[[Way], str], style: str | None = None) -> None:
         table.add_row(title, *map(cell, ways.values()), style=style)
@@ -43,22 +51,24 @@ def show_plan(found: dict[str, Any]) -> None:
             cells = (written(way, way[key][name]) if way[key].get(name) else "" for way in ways.values())
             table.add_row(f"  {name}", *cells)
 
-    row("Trained weights", lambda way: f"{way['trained_weights']:,}")
+    row("Trainable parameters", lambda way: f"{way['trained_weights']:,}")
     row(f"Fits in {size(found['limit_bytes'])}", lambda way: "yes" if way["fits"] else "no", "bold")
     row("Peak on each" if found["devices"] > 1 else "Peak", lambda way: size(way["peak_bytes"]), "bold")
     parts("memory", lambda way, value: size(value))
     if found["devices"] > 1:
         row("Sharded", lambda way: f"over {way['shards']}" if way["sharded"] else "no")
-    row("Tokens in a pass", lambda way: f"{way['micro_batch_tokens']:,}" * way["fits"])
+    row("Micro-batch tokens", lambda way: f"{way['micro_batch_tokens']:,}" * way["fits"])
     row("Checkpointed layers", _checkpointed)
     row("Time", lambda way: _span(*way["seconds_range"]) * way["fits"], "bold")
     if any(way["fits"] for way in ways.values()):
         parts("time", lambda way, value: _duration(value) * way["fits"])
     output.print(table, soft_wrap=False)
 
-    lines = [f"No {name}: {way['refused']}" for name, way in found["ways"].items() if name not in ways]
+    lines = [
+        f"No {_WAYS[name][0]}: {way['refused']}" for name, way in found["ways"].items() if name not in ways
+    ]
     lines += filter(None, [found["gathering"]])
-    lines += ["", _verdict(found, ways), "The time rests on:", *(f"  {one}" for one in found["rests_on"])]
+    lines += ["", _verdict(found, ways), "The time assumes:", *(f"  {one}" for one in found["rests_on"])]
     say("\n".join(lines))
 
 
@@ -69,8 +79,7 @@ def _checkpointed(way: Way) -> str:
 def _verdict(found: dict[str, Any], ways: dict[str, Way]) -> str:
     if found["fits"]:
         return f"The recipe fits, and takes about {_duration(found['seconds'])}."
-    flags = {"all weights": "without --lora", "LoRA": "--lora", "QLoRA": "--lora --quantize 4bit"}
-    if fitting := [f"{name} ({flags[name]})" for name, way in ways.items() if way["fits"]]:
+    if fitting := ["{} ({})".format(*_WAYS[name]) for name, way in ways.items() if way["fits"]]:
         return f"The recipe does not fit. What would: {', '.join(fitting)}."
     return "The recipe does not fit. Use a smaller model, a shorter --max-length, or more or larger devices."
 

@@ -77,7 +77,9 @@ class Conversation:
         if is_encoder(config) or (
             find_method(method).network(config) is ClassifierNetwork if method else has_head(config)
         ):
-            raise ModelError(f"{target} does not write text, so it cannot chat. Score it with `tunery eval`.")
+            raise ModelError(
+                f"{target} does not generate text, so it cannot chat. Score it with `tunery eval`."
+            )
 
         tokenizer = with_template_for_images(
             load_tokenizer(ref), ref.file(TEMPLATE_FILE) if images else None, None
@@ -125,7 +127,7 @@ class Conversation:
             seeds=[self.recipe.seed << 32 | self.turns],
         )
         if len(found.ids) == self.recipe.max_new_tokens and not found.stopped:
-            notice(f"The answer is cut at {len(found.ids)} tokens. For more, raise --max-new-tokens.")
+            notice(f"The answer is truncated at {len(found.ids)} tokens. For more, raise --max-new-tokens.")
         answer = answer_text(self.tokenizer, found)
         if remembers:
             self.history += [question, {"role": "assistant", "content": answer}]
@@ -156,11 +158,11 @@ class Conversation:
         return [{"role": "system", "content": self.recipe.system}] if self.recipe.system else []
 
     def _prompt(self, question: Message, tools: list[Tool] | None = None) -> list[int]:
-        """The chat so far, less its oldest turns where they would leave the answer no room."""
+        """The chat so far, less its oldest turns where they would leave too few positions for the answer."""
         system = self._system()
         alone = self.chat.prompt_ids([*system, question], tools)
         if not alone:
-            raise DataError("The prompt is empty, and this model needs some text to go on from.")
+            raise DataError("The prompt is empty, and this model needs some text to continue.")
         if self.limit and len(alone) >= self.limit:
             raise DataError(
                 f"The prompt has {len(alone)} tokens, and the model takes {self.limit}. Shorten it."

@@ -86,9 +86,9 @@ def _laws(device: Device, folder: Path) -> Iterator[tuple[str, Callable[[Setting
     """Each law, what measures how far it is off, and the way out if it fails."""
     yield "any split into micro-batches = one batch", partial(_change, {"micro_batch_tokens": 1}), _UPGRADE
     if device.fixed_shapes:
-        say("packed = one example at a time: not checked, as this device always runs the stock model")
+        say("packed = one example at a time: not checked, as this device always runs plain transformers")
     else:
-        yield "packed = one example at a time through the stock model", _packed, "Train with --no-packing."
+        yield "packed = one example at a time through plain transformers", _packed, "Train with --no-packing."
     if device.backend and device.count() > 1 and sys.platform != "win32":
         yield "two processes, replicated or sharded = one", _two_processes, "Train with --devices 1."
     else:
@@ -112,7 +112,7 @@ def _change(change: Settings, settings: Settings) -> float:
 
 def _packed(settings: Settings) -> float:
     if not _assembled(settings, Team())[1].executor.network.backend.packed:
-        raise TrainingError("the start-up check refused the fast path, so runs would be right but slower")
+        raise TrainingError("the start-up check rejected the fast path, so runs would be correct but slower")
     return _change({"micro_batch_tokens": 1, "packing": False}, settings)
 
 

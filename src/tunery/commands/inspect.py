@@ -19,7 +19,7 @@ _SAMPLED_STEPS = 8
 
 
 def describe(job: Job, show: int | None) -> dict[str, Any]:
-    """The row account, and each sequence of the first `show` examples (None: of all)."""
+    """The row counts, and each sequence of the first `show` examples (None: of all)."""
     stores = job.stores["train"].values()
     accounts = [store.account for store in stores]
     lengths = np.concatenate([store.lengths() for store in stores])
@@ -89,14 +89,14 @@ def show(found: dict[str, Any]) -> None:
     output.rule("Rows", align="left")
     lengths, sharing = found["lengths"], found["sharing"]
     output.print(
-        f"{found['rows']:,} read, {found['kept']:,} kept ({len(found['cut']):,} of them cut), "
+        f"{found['rows']:,} read, {found['kept']:,} kept ({len(found['cut']):,} of them truncated), "
         f"{len(found['dropped']):,} dropped; {found['steps']:,} steps.\n"
         f"Tokens in an example: {lengths['min']:,} to {lengths['max']:,}, median {lengths['median']:,}.\n"
         f"Shared prefixes: the first steps' {sharing['tokens']:,} tokens are {sharing['distinct']:,} "
         f"distinct ones, a saving of {1 - sharing['distinct'] / sharing['tokens']:.0%}."
     )
-    for kind in ("dropped", "cut"):
+    for kind, word in (("dropped", "dropped"), ("cut", "truncated")):
         for note in found[kind][:10]:
-            say(f"{kind} {note['file']}:{note['line']}: {note['reason']}")
+            say(f"{word} {note['file']}:{note['line']}: {note['reason']}")
         if len(found[kind]) > 10:
-            output.print(f"and {len(found[kind]) - 10:,} more {kind}; --json lists them all.")
+            output.print(f"and {len(found[kind]) - 10:,} more {word}; --json lists them all.")

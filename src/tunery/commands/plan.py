@@ -96,16 +96,16 @@ def _grounds(job: Job, devices: Description) -> list[str]:
     rates = devices.rates
     flops = f"{rates.flops / 1e12:.0f} TFLOP/s" if rates.flops > 1e13 else f"{rates.flops / 1e9:.0f} GFLOP/s"
     source = (
-        "as measured here just now"
+        "as measured on this machine"
         if devices.measured
-        else "the shares of its data sheet that runs on an H200 reached; no other card has been measured"
+        else "the fractions of its data sheet that an H200 reached; no other card has been measured"
     )
     grounds = [f"Matmuls at {flops} and memory at {rates.memory / 1e9:.0f} GB/s on each device, {source}."]
     if devices.count > 1:
         grounds.append(f"{rates.link / 1e9:.0f} GB/s between devices, which is assumed.")
     if job.feed.generates or job.recipe.eval.metrics:
         grounds.append(
-            f"Answers of {job.recipe.max_new_tokens} tokens; at the low end, of a quarter of that."
+            f"Completions of {job.recipe.max_new_tokens} tokens; at the low end, of a quarter of that."
         )
     if job.recipe.rewards or job.recipe.eval.metrics:
         grounds.append("Your own functions take no time.")

@@ -61,7 +61,7 @@ def predict(
 ) -> Path:
     """Write each row of `data`, with its `prediction`, to a .jsonl or .csv file, and return that file.
 
-    Other keywords are recipe keys. After a kill, the same call goes on where it was.
+    Other keywords are recipe keys. After a kill, the same call resumes.
 
     tunery.predict("runs/maths", "questions.jsonl", "answers.jsonl", max_new_tokens=300)
     """
@@ -69,7 +69,7 @@ def predict(
     if path.suffix.lower() not in (".jsonl", ".csv"):
         raise SettingError(f"--to: {os.fspath(to)} is neither a .jsonl nor a .csv file. Give one of those.")
     if not 0 <= temperature < math.inf:
-        raise SettingError("--temperature takes 0, for the likeliest answer, or a positive number.")
+        raise SettingError("--temperature takes 0, for greedy decoding, or a positive number.")
     if top_k is not None and (not isinstance(top_k, int) or top_k < 1):
         raise SettingError("--top-k takes the number of labels to list, from 1.")
     settings = merge({}, {"data": data, **settings})
@@ -98,7 +98,7 @@ def _predict_with(command: _Command, team: Team) -> None:
         own = {"temperature": command.temperature, "top_k": command.top_k}
         team.lead(lambda: stack.enter_context(file.opened(named.identity(job) | own)))
         if done := team.lead(lambda: file.rows):
-            notice(f"Going on after the {done:,} rows that {file.path} holds.")
+            notice(f"Resuming after the {done:,} rows that {file.path} holds.")
 
         device = open_device(job.recipe.device, job.recipe.precision, team)
         executor = assemble_for_scoring(job, device, named.target.folder).executor
@@ -150,7 +150,7 @@ def _finish(file: PartialFile, predictor: Predictor) -> None:
     counts, firsts = Counter[str](), dict[str, str]()
     for number, row in enumerate(file.read(), 1):
         if NOTE in row:
-            counts[fate := "have no prediction" if row[PREDICTION] is None else "are cut"] += 1
+            counts[fate := "have no prediction" if row[PREDICTION] is None else "are truncated"] += 1
             firsts.setdefault(fate, f"row {number:,}: {row[NOTE]}")
     file.publish(predictor.columns)
     for fate, count in counts.items():

@@ -1,4 +1,4 @@
-"""`tunery resume`: going on with a run, in its own folder or in a fork."""
+"""`tunery resume`: continuing a run, in its own folder or in a fork."""
 
 import os
 from collections.abc import Collection
@@ -34,9 +34,9 @@ from tunery.storage.state import read_state
 
 
 def resume(run: str | os.PathLike[str], /, *, checkpoint: str | int | None = None, **settings: Any) -> Run:
-    """Go on from a run's last checkpoint, as if it had never stopped. Keywords change its recipe.
+    """Resume from a run's last checkpoint, as if it had never stopped. Keywords change its recipe.
 
-    With `out`, a fork goes on from any `checkpoint` (best, last or a step), and `run` stays as it is.
+    With `out`, a fork starts from any `checkpoint` (best, last or a step), and `run` stays as it is.
 
     tunery.resume("runs/chat", checkpoint=200, out="runs/slower", lr=1e-5)
     """
@@ -107,7 +107,7 @@ def _go_on(run: Run, recipe: Recipe, team: Team, given_sets: Collection[str], pa
     if done == job.steps:
         notice(f"All {done} steps are done. To train for longer, give --steps.")
     elif checkpoint and not rescored and _out_of_patience(job, checkpoint):
-        notice("The run has stopped early. To train on, give a higher --eval.patience, or null.")
+        notice("The run has stopped early. To continue, give a higher --eval.patience, or null.")
     elif done:
         team.lead(lambda: _say_what_changes(run, job, done))
 
@@ -143,7 +143,7 @@ def _say_what_changes(run: Run, job: Job, done: int) -> None:
     if (run.path / "model").exists():
         kept = ", ".join(f"checkpoints/step-{step}" for step in final_steps(run) if step in run.checkpoints)
         notice(
-            f"The run goes on to step {job.steps:,}, and model/ will then be replaced."
+            f"The run continues to step {job.steps:,}, and model/ will then be replaced."
             + f" What it ended with stays: {kept}, which `tunery export --checkpoint` takes." * bool(kept)
         )
     saved = make_recipe(run.recipe)
@@ -152,6 +152,6 @@ def _say_what_changes(run: Run, job: Job, done: int) -> None:
     after = learning_rate(job.recipe, done + 1, job.steps)
     if before and after != (learning_rate(saved, done + 1, steps) if done < steps else before):
         notice(
-            f"The schedule is now that of a run of {job.steps:,} steps, so the rate goes from {before:.3g} "
-            f"to {after:.3g}. --lr and --schedule can change that."
+            f"The schedule is now that of a run of {job.steps:,} steps, so the learning rate goes "
+            f"from {before:.3g} to {after:.3g}. --lr and --schedule can change that."
         )

@@ -41,7 +41,7 @@ def sweep(
     """Train every combination of the values in `vary`, each in a run folder inside `out`.
 
     Returns `{"name", "run", "settings", "status", "metric", "score", "step", "error"}` for each, the best
-    first. The same call goes on after a kill, and tries failed runs again. Other keywords are recipe keys.
+    first. The same call resumes after a kill, and retries failed runs. Other keywords are recipe keys.
 
     best = tunery.sweep("recipe.yaml", vary={"lr": [1e-4, 3e-4]}, out="sweeps/lr")[0]["run"]
     """
@@ -112,7 +112,7 @@ def _race(
         reached |= {one.name: share for one in going}
         if share < 1 and going:
             before, going = len(going), better_half(going, steps)
-            notice(f"After {share:.0%} of their steps, {len(going)} of {before} runs go on.")
+            notice(f"After {share:.0%} of their steps, {len(going)} of {before} runs continue.")
     return bool(going)
 
 

@@ -1,4 +1,4 @@
-"""`tunery train`: the story of a run."""
+"""`tunery train`: a run from start to end."""
 
 import os
 from functools import partial
@@ -65,7 +65,7 @@ def train_with(recipe: Recipe, team: Team, pause: int | None = None) -> Run:
         evaluator = Evaluator(job, job.sets["eval"])
         job = records.with_pinned_base(job.with_settings(eval=evaluator.settings), folder, team)
 
-        # Load the weights, check each faster backend against the stock model, plan the memory, try a save.
+        # Load the weights, check each faster backend against plain transformers, plan memory, try a save.
         learner = assemble(job, device)
         team.lead(lambda: rehearse(job, learner.executor, folder))
 

@@ -2,7 +2,7 @@
 
 A model's placeholder id is the same for every picture. Here an image's placeholders are negative, and spell
 a digest of its content instead. So whatever compares ids (the prefix tree, the sampler, evaluation, the
-search for repeats) tells images apart unasked, and a tokenizer that is given them fails aloud.
+search for repeats) tells images apart, and a tokenizer that is given them raises.
 """
 
 from collections.abc import Iterable, Mapping

@@ -56,7 +56,7 @@ def assemble(job: Job, device: Device, checkpoint: Path | None = None) -> Learne
     if device.fixed_shapes:
         fixed = _with_fixed_shapes(job, network, job.feed.largest(job.longest))
         notice(
-            f"Training {fixed.weights.count:,} weights on {device} for {job.steps:,} steps.\n"
+            f"Training {fixed.weights.count:,} parameters on {device} for {job.steps:,} steps.\n"
             f"Plan: rows padded to {fixed.width:,} tokens, {fixed.plan.describe()}."
         )
         return Learner(fixed, job.method.objective(job, network))
@@ -79,7 +79,7 @@ def assemble(job: Job, device: Device, checkpoint: Path | None = None) -> Learne
     if team.size > 1:
         where = f"{team.size} × {device}, {describe_sharding(count, team.size)},"
     notice(
-        f"Training {weights.count:,} of {parameters:,} weights on {where} for {job.steps:,} steps.\n"
+        f"Training {weights.count:,} of {parameters:,} parameters on {where} for {job.steps:,} steps.\n"
         f"Plan: {_layout(network)}, {plan.describe()}, about {size(plan.peak)} at the peak."
     )
     if gathering := describe_gathering(job, weights):
@@ -93,7 +93,7 @@ def _check_balancing(job: Job, device: Device) -> None:
         raise SettingError(f"balancing_loss does not run on {device.kind}. Give --balancing-loss 0.")
     if job.recipe.compile:
         raise SettingError(
-            "balancing_loss reads the routers' logits, which a compiled block keeps to itself. "
+            "balancing_loss reads the routers' logits, which a compiled block does not expose. "
             "Leave out one of --balancing-loss and --compile."
         )
 

@@ -37,7 +37,7 @@ def new_split(job: Resolved, train: Stores) -> HeldOut:
         if not len(indices):
             raise DataError(
                 f"eval.holdout: {name} has too few different prompts to hold some out. "
-                "Give a set to evaluate on with --eval.data."
+                "Give a validation set with --eval.data."
             )
         if not 0.8 <= len(indices) / held_out_count(len(store), share) <= 1.25:
             notice(

@@ -216,7 +216,7 @@ def warn_of_changed_data(job: Job) -> None:
             name = source.path if isinstance(source.path, str) else store.name
             warn(
                 f"{name}{', or an image that it names,' * bool(store.account.images)} has changed "
-                "since the run began. The run goes on with its own copy of the "
+                "since the run began. The run continues with its own copy of the "
                 "old data; to train on the new, start a new run with this one as --model."
             )
 

@@ -49,10 +49,12 @@ def resolve(recipe: Recipe, evaluation: bool = False) -> Resolved:
     elif hasattr(recipe.model, "peft_config") and not evaluation:
         raise SettingError(
             "model: this live model has an adapter. Give the model without it and the `lora` setting, "
-            "or to go on from a trained adapter, its folder or model.merge_and_unload()."
+            "or to continue from a trained adapter, its folder or model.merge_and_unload()."
         )
     elif not (evaluation or recipe.lora or any(p.requires_grad for p in recipe.model.parameters())):
-        raise SettingError("model: all of this live model's weights are frozen. Call model.requires_grad_().")
+        raise SettingError(
+            "model: all of this live model's parameters are frozen. Call model.requires_grad_()."
+        )
     config = load_config(base) if base else copy.deepcopy(recipe.model.config)
     if recipe.method is None:
         rewarded = bool(recipe.rewards) or recipe.has_episodes
@@ -115,7 +117,7 @@ def today() -> str:
 
 
 def within_positions(job: R, asked: bool) -> R:
-    """`max_length` is capped by the model's limit, aloud if it was `asked` for."""
+    """`max_length` is capped by the model's limit, with a warning if it was `asked` for."""
     limit, length = position_limit(job.config, job.tokenizer), job.recipe.max_length or 0
     if not limit or length <= limit:
         return job
@@ -178,7 +180,7 @@ def with_stored_quantization(job: Resolved) -> Resolved:
     if stored.kind == BNB4 and not recipe.lora:
         raise SettingError(
             f"model: {job.base.name} is stored in 4 bits, which train only under an adapter (QLoRA). "
-            f"Add --lora, or to train all weights, give the model that it was made from."
+            f"Add --lora, or for full fine-tuning, give the model that it was made from."
         )
     if stays_in_4_bits(job.base.frozen):
         notice("The model is stored in 4 bits, so this is QLoRA. model/ will be merged and unquantized.")

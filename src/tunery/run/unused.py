@@ -183,7 +183,7 @@ NEEDS: Mapping[Needs, tuple[Callable[[Setting], object], str]] = {
         "only the last step is evaluated. Give --eval.every",
     ),
     Needs.EXACT_MATCH: (_has_exact_match, "exact_match is not among the metrics or rewards"),
-    Needs.HUB_DATA: (lambda s: any(map(_is_on_hub, s.opened)), "the data is not a hub data set"),
+    Needs.HUB_DATA: (lambda s: any(map(_is_on_hub, s.opened)), "the data is not a hub dataset"),
     Needs.SPLITS: (_has_splits, "the data has no splits"),
     Needs.MIXTURE: (
         lambda s: len(s.job.rows) > 1 and s.steps and s.opened[0] in s.job.rows,
@@ -213,9 +213,9 @@ NEEDS: Mapping[Needs, tuple[Callable[[Setting], object], str]] = {
         _has_bare_prompts,
         "it is for a causal model's rows with texts in `prompt` and `completion`, and no system prompt",
     ),
-    Needs.PLAIN_TEXT: (_has_plain_text, "the model's template or tokenizer frames every row"),
+    Needs.PLAIN_TEXT: (_has_plain_text, "the model's template or tokenizer formats every row"),
     Needs.ENDING: (_lacks_ending, "the tokenizer adds the end token itself. Give --no-add-special-tokens"),
-    Needs.OPENING: (_has_opening, "the model's template or tokenizer frames every row"),
+    Needs.OPENING: (_has_opening, "the model's template or tokenizer formats every row"),
 }
 """For each need, whether it is met, and what to say if not. Without a reason, it is the method's doing."""
 

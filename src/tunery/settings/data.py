@@ -48,7 +48,7 @@ class Reading(Section):
     sheet: Annotated[OfFiles[str | None], Needs.WORKBOOK] = None
     """The sheet of a workbook that has several."""
     config: Annotated[OfSource[str | None], Needs.HUB_DATA] = None
-    """A hub data set's configuration."""
+    """A hub dataset's configuration."""
 
 
 class Source(Reading):
@@ -59,11 +59,11 @@ class Source(Reading):
     name: Always[OfSource[str | None]] = None
     """Its name in the metrics. Default: the file's."""
     weight: Annotated[OfLearning[PositiveFloat | None], Needs.MIXTURE] = None
-    """Its share of the examples, relative to the other sources' weights. Default: each row once an epoch."""
+    """Its sampling weight, relative to the other sources' weights. Default: each row once an epoch."""
     split: Annotated[OfFiles[str | None], Needs.SPLITS] = None
-    """The split of a hub data set or a folder. Default: train; for evaluation, validation or test."""
+    """The split of a hub dataset or a folder. Default: train; for evaluation, validation or test."""
     revision: Annotated[OfSource[str | None], Needs.HUB_DATA] = None
-    """A hub data set's branch, tag or commit."""
+    """A hub dataset's branch, tag or commit."""
     limit: Always[OfSource[PositiveInt | None]] = None
     """Read only this many rows."""
 

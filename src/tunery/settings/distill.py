@@ -14,7 +14,7 @@ class Distillation(Section):
     teacher_revision: ByMethod[OfLearning[str | None]] = None
     """The teacher's branch, tag or commit on the hub. A run records the commit, or a folder's digest."""
     on_policy: ByMethod[OfTokens[bool]] = False
-    """The student answers every prompt itself, also where the row has an answer."""
+    """The student samples a completion for every prompt, even where the row has one."""
 
     @model_validator(mode="after")
     def _distill_has_a_teacher(self) -> Self:

@@ -14,9 +14,9 @@ Every = PositiveInt | Literal["epoch"]
 
 class Eval(Section):
     data: Always[Adjustable[dict[str, Source]]] = {}
-    """A set to evaluate on, or several, as a list or by name."""
+    """A validation set, or several, as a list or by name."""
     holdout: InTraining[OfLearning[Fraction | None]] = None
-    """The share of the training data to evaluate on instead. Default: up to 0.05 for text and mlm, else 0."""
+    """The fraction of the data held out for evaluation. Default: up to 0.05 for text and mlm, else 0."""
     holdout_seed: InTraining[OfLearning[NonNegativeInt | None]] = None
     """Decides which rows are held out, so that runs with different seeds can share them. Default: seed."""
     every: Annotated[Adjustable[Every | None], Needs.TRAINING | Needs.EVALUATION] = None
@@ -28,7 +28,7 @@ class Eval(Section):
     samples: Annotated[
         Adjustable[NonNegativeInt | None], Needs.TRAINING | Needs.METHOD | Needs.EVALUATION | Needs.PROMPTS
     ] = None
-    """How many generated answers of each set are logged. Default: 4, cut short unless a metric generates."""
+    """How many completions of each set are logged. Default: 4, truncated unless a metric generates."""
     best: InTraining[Adjustable[str | None]] = None
     """The metric, as SET/NAME, whose best checkpoint is kept and becomes model/."""
     goal: Annotated[Adjustable[Literal["min", "max"] | None], Needs.TRAINING | Needs.BEST] = None
@@ -50,7 +50,7 @@ class Eval(Section):
 
 class Generating(Seeded):
     max_new_tokens: ByMethod[InChat[Adjustable[PositiveInt]]] = 256
-    """The longest answer, wherever the model generates."""
+    """The most tokens in a completion, wherever the model generates."""
 
 
 class Evaluating(Generating):

@@ -146,7 +146,7 @@ def _explain(key: str, problems: list[Any]) -> str:
 
 def _suggest(key: str) -> str:
     if "accum" in key:
-        return "There is no accumulation to set: batch_size is the examples in one update, on any hardware."
+        return "There is no accumulation setting: batch_size is the global batch size, on any hardware."
     by_name = {name.rpartition(".")[2]: name for name in reversed(_KEYS)} | {"learning_rate": "lr"}
     found = nearest(key, _KEYS) or by_name.get(nearest(key.rpartition(".")[2], by_name) or "")
     return f"Did you mean '{found}'?" if found else "`tunery train --help` lists them."

@@ -25,13 +25,13 @@ class Lora(Section):
     alpha: PositiveFloat | None = None
     """The adapter is scaled by alpha / rank. Default: twice the rank."""
     targets: Many[str] | None = None
-    """The names of the layers to adapt. Default: all linear layers and experts, but not the output head."""
+    """The names of the layers to adapt. Default: all linear layers and experts, but not the LM head."""
     dropout: Annotated[Fraction, Needs.TRAINING | Needs.METHOD] = 0.0
     """Dropout on the adapter's input."""
     train: Many[str] = []
     """Layers to train in full beside the adapter, such as embed_tokens."""
     dora: bool = False
-    """Also learn the length of each row of an adapted weight (DoRA)."""
+    """Also learn the magnitude of each row of an adapted weight (DoRA)."""
     rslora: bool = False
     """Scale the adapter by alpha / sqrt(rank) instead (rank-stabilized LoRA)."""
 
@@ -41,7 +41,7 @@ TaskName = Literal["single_label", "multi_label", "regression"]
 
 class HeadSettings(Section):
     mask_rate: ByMethod[OfLearning[Annotated[float, Field(gt=0, le=1)]]] = 0.15
-    """The share of the tokens that a masked model has to fill in."""
+    """The fraction of tokens that mlm masks."""
     task: ByMethod[OfModel[TaskName | None]] = None
     """What a classifier predicts: one label, any number of them, or a number. Default: detected."""
     labels: ByMethod[OfModel[Many[str] | None]] = None

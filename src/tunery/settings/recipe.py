@@ -43,36 +43,36 @@ class Save(Section):
     every: Every | None = None
     """Steps between checkpoints, or 'epoch'. The last step is always saved. Default: every ten minutes."""
     keep: PositiveInt | Literal["all"] = 2
-    """How many of the latest checkpoints stay. The best one stays too."""
+    """How many of the latest checkpoints to keep. The best one is also kept."""
 
 
 class Destination(Section):
     out: InTraining[OfLearning[Text | None]] = None
     """The run folder. Default: a new folder in runs/."""
     resume: InTraining[Adjustable[bool]] = False
-    """If `out` holds a run already, go on with it. The same command then suits every restart."""
+    """If `out` already holds a run, resume it, so that one command serves every restart."""
     overwrite: InTraining[Adjustable[bool]] = False
-    """If `out` holds a run already, replace it. It is deleted once the new run has its model."""
+    """If `out` already holds a run, replace it. It is deleted once the new run has its model."""
 
     @model_validator(mode="after")
     def _one_way(self) -> Self:
         if self.out == "":  # a shell variable that was not set
             raise ValueError("out is empty: give a folder, or leave it out")
         if self.resume and self.overwrite:
-            raise ValueError("resume goes on with a run and overwrite replaces it: give one, not both")
+            raise ValueError("resume continues a run and overwrite replaces it: give one, not both")
         if self.resume and self.out is None:
-            raise ValueError("resume needs out, the folder to start or go on with")
+            raise ValueError("resume needs out, the folder to start or resume")
         return self
 
 
 class Training(Distillation, Destination, Data, ModelSource):
     method: Always[OfModel[MethodName | None]] = None
-    """What kind of training. Default: chosen from the data."""
+    """The training method. Default: chosen from the data."""
 
     lora: Always[OfModel[Lora | None]] = None
-    """Train a LoRA adapter. Default: all weights train."""
+    """Train a LoRA adapter. Default: full fine-tuning."""
     quantize: Always[OfLearning[Literal["4bit"] | None]] = None
-    """4bit holds the frozen weights in 4 bits under LoRA (QLoRA)."""
+    """4bit quantizes the frozen weights under LoRA (QLoRA)."""
     from_scratch: Always[OfModel[bool]] = False
     """Take only the model's config and tokenizer, and start from random weights."""
     dropout: Annotated[OfLearning[Fraction | None], Needs.TRAINING | Needs.METHOD | Needs.DROPOUT] = None

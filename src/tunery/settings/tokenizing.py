@@ -18,7 +18,7 @@ class Tokenizing(Section):
     train_on: Annotated[OfTokens[Literal["answers", "last", "all"]], Needs.METHOD | Needs.ONE_SEQUENCE] = (
         "answers"
     )
-    """Which tokens of a chat are trained: every answer, the last one, or all tokens."""
+    """The loss mask of a chat: every assistant turn, the last one, or all tokens."""
     template: Annotated[OfTemplate[Text | None], Needs.METHOD | Needs.CHATS] = None
     """A Jinja file to use as the chat template. Default: the model's own."""
     template_args: Annotated[
@@ -46,4 +46,4 @@ class Tokenizing(Section):
     ] = "file"
     """What one document of a text file is. Blank lines end paragraphs."""
     join_documents: ByMethod[OfTokens[bool]] = False
-    """Let blocks run on from one document into the next, which then sees it. Otherwise none sees another."""
+    """Let a block span documents, which then attend to each other. Otherwise each is kept apart."""

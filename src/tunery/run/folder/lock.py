@@ -93,7 +93,7 @@ def _new_folder(recipe: Training) -> Path:
 def _refuse_if_taken(folder: Path) -> None:
     if is_run(folder):
         raise StorageError(
-            f"{folder} holds another run. Go on with `tunery resume {shlex.quote(str(folder))}`, "
+            f"{folder} holds another run. Resume it with `tunery resume {shlex.quote(str(folder))}`, "
             "or give another --out. --overwrite replaces it."
         )
     if taken := [name for name in (*FROM_TRAINING, *FROM_THE_START) if (folder / name).exists()]:
@@ -141,7 +141,7 @@ class Anchor:
             # Linux knows where it went. Elsewhere, a renamed folder is found among its neighbours.
             places = [Path(f"/proc/self/fd/{self._handle}").resolve(), *run.path.parent.glob("*")]
             if moved := next(filter(self._is_at, places), None):
-                warn(f"{run.path} was moved to {moved}, so the run goes on there.")
+                warn(f"{run.path} was moved to {moved}, so the run continues there.")
                 run.path = moved
             else:  # deleted, and another run may have the name by now
                 names = chain([run.path], (Path(f"{run.path}-{number}") for number in count(2)))

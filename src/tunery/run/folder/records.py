@@ -1,4 +1,4 @@
-"""A run folder's records: its recipe, its data's account, run.json and the metrics."""
+"""A run folder's records: its recipe, its row counts, run.json and the metrics."""
 
 import json
 import platform

@@ -40,7 +40,7 @@ class Estimate:
     shards: int
     """The devices that hold one copy between them."""
     gathering: str
-    """How sharded weights are gathered to write answers, if any are written."""
+    """How sharded weights are gathered for generation, if there is any."""
     micro_batch_tokens: int
     checkpointed_layers: int
     layers: int

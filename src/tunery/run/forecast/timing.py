@@ -251,7 +251,7 @@ class Clock:
 
 
 def _vision_flops(job: Job, steps: Sequence[Sequence[Example]]) -> float:
-    """In the whole run, from some of its `steps`. A tower that does not train reads each image once."""
+    """In the whole run, from some of its `steps`. A frozen vision encoder reads each image once."""
     ids = (part.ids for step in steps for example in step for part in example.parts)
     if not job.album or not (
         images := {image.key: len(image.places) for row in ids for image in images_in(row)}

@@ -1,4 +1,4 @@
-"""Putting new rows to a model as its training rows were put, whether or not they have answers."""
+"""Encoding new rows as a model's training rows were encoded, whether or not they have answers."""
 
 from collections.abc import Sequence
 from dataclasses import replace

@@ -124,4 +124,4 @@ def _method(recipe: ModelSource, target: Target, opened: Opened) -> MethodName:
 
 
 def _masked(target: Target) -> ModelError:
-    return ModelError(f"{target.name} neither writes answers nor classifies. Train it with labels first.")
+    return ModelError(f"{target.name} neither generates text nor classifies. Train it with labels first.")

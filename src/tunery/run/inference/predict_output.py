@@ -90,7 +90,7 @@ class PartialFile:
             ):
                 raise SettingError(
                     f"{self.path} holds {self.rows:,} rows of an unfinished command, and this has changed "
-                    f"since: {', '.join(changed)}. To go on, give the command as it was. "
+                    f"since: {', '.join(changed)}. To resume, give the command as it was. "
                     "To start again, delete that file."
                 )
             file.truncate(file.seek(end if self.rows else 0))
@@ -133,7 +133,7 @@ class PartialFile:
             yield
         except OSError as error:
             raise StorageError(
-                f"Cannot write {self.path}: {error.strerror}. Fix that, and the same command goes on."
+                f"Cannot write {self.path}: {error.strerror}. Fix that, and the same command resumes."
             ) from error
 
 

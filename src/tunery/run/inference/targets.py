@@ -127,10 +127,10 @@ def open_run(run: Run, checkpoint: str | int, settings: dict[str, Any]) -> tuple
         job = _evaluating_on(for_new_rows(job, recipe, settings), rows, recipe, before)
     elif changed := [key for key in recipe_keys(Scope.EXAMPLES) if key in settings]:
         raise SettingError(
-            f"{changed[0]} cannot change the run's own sets, which are prepared. Give --data too."
+            f"{changed[0]} cannot change the run's own sets, which are already preprocessed. Give --data too."
         )
     elif not job.sets["eval"]:
-        raise SettingError(f"{run.path} was trained without a set to evaluate on. Give one with --data.")
+        raise SettingError(f"{run.path} was trained without a validation set. Give one with --data.")
     else:
         warn_of_unused_changes(job, recipe, before, steps=None)
         if limit:

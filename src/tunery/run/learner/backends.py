@@ -1,4 +1,4 @@
-"""Climbing from the stock model to the fastest backend. A stage that fails its check is left out, aloud."""
+"""Choosing the fastest backend, stage by stage. One that fails its check is skipped with a notice."""
 
 import math
 from collections.abc import Sequence

@@ -50,7 +50,7 @@ def stage_speeds(device: Device) -> Iterator[tuple[str, str]]:
         network.refused.clear()
 
     training = partial(speed, partial(executor.backward, CrossEntropy(), examples), tokens, _TIMED_STEPS)
-    yield "the stock model on padded rows", training()
+    yield "plain transformers, padded", training()
     climbs: dict[str, Callable[[], None]] = {"": stages.attention, "a float32 residual stream": stages.widen}
     climbs |= {"compilation": partial(stages.compile, tokens)} if compiling else {}
     for stage, climb in [*climbs.items(), ("CUDA graphs", stages.capture)]:

@@ -1,4 +1,4 @@
-"""Which stages a run repays, and the memory plan that goes with them."""
+"""Which optimizations are worth their start-up time, and the memory plan that goes with them."""
 
 from dataclasses import replace
 from functools import partial
@@ -23,7 +23,7 @@ _STEPS_THAT_REPAY_CAPTURE = 16
 _STEPS_CAPTURED_AHEAD = 32
 _EXAMPLES_CUT_AHEAD = 256
 _MOST_GATHERED = 0.7
-"""The share of the free room that whole weights may take while answers are written."""
+"""The fraction of the available memory that gathered weights may take during generation."""
 
 
 def wants_compiling(job: Job, network: Network) -> bool:
@@ -89,8 +89,8 @@ def describe_gathering(job: Job, weights: Weights) -> str:
         return ""
     whole = f"all the weights ({size(weights.whole_bytes)})"
     if not weights.by_blocks:
-        return f"To write answers, each process gathers {whole}."
-    return f"No process has room for {whole}, so each token of an answer gathers them again, which is slow."
+        return f"To generate, each process gathers {whole}."
+    return f"No process has memory for {whole}, so each generated token gathers them again, which is slow."
 
 
 def _planned(job: Job, stages: Stages, weights: Weights) -> Plan:
@@ -138,7 +138,7 @@ def _with_sampling(job: Job, network: Network, plan: Plan) -> Plan:
     if network.decoder:
         network.sampling_bytes = max(1.0, plan.room - held)
     if not (job.feed.generates or recipe.eval.metrics) or not job.method.scores(job).answer_text:
-        return plan  # at most it writes a few samples
+        return plan  # at most it generates a few samples
     most, group = decoded_rows(network), recipe.rollout.group or 1
     asked = [recipe.batch_size if job.feed.generates else 1, *map(len, job.sets["eval"].values())]
     rows = min(most, recipe.rollout.size or max(asked))
@@ -152,5 +152,5 @@ def _with_sampling(job: Job, network: Network, plan: Plan) -> Plan:
 
 
 def decoded_rows(network: Network) -> int:
-    """The most answers that one device writes at a time."""
+    """The most completions that one device generates at a time."""
     return MOST_SLOTS if network.decoder else network.device.micro_batch_tokens // 16

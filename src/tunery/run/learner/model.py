@@ -106,7 +106,7 @@ def _untrained(job: Job, model: PreTrainedModel, trained: set[int]) -> list[int]
         if job.base and job.base.continued:
             warn(
                 f"Neither the adapter nor its base has learned {names}, and this adapter cannot. "
-                "Give --lora.train with the embeddings and the head, which starts a new one on top."
+                "Give --lora.train with the embeddings and the LM head, which starts a new one on top."
             )
         else:
             notice(f"The model has never learned {names}, so LoRA trains those embeddings too.")

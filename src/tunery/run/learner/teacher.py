@@ -22,7 +22,7 @@ from tunery.run.learner.backends import Stages
 from tunery.run.pretrained.teacher import FoundTeacher, about_teacher, find_teacher
 
 _SAMPLED = 8
-"""The examples from which the guard cuts its probes."""
+"""The examples from which the guard takes its probes."""
 
 
 def teacher_bytes(found: FoundTeacher, device: Device) -> float:

@@ -22,7 +22,7 @@ from tunery.run.job import Job
 _CACHE_SHARE = 0.25
 """Of the available host memory."""
 _BESIDE_MATMULS = 1.5
-"""A tower attends over a thousand patches or more."""
+"""A vision encoder attends over a thousand patches or more."""
 _KEPT, _WORKING = 18, 12
 """The numbers that a layer keeps for the backward pass, and holds at once, in widths for each patch."""
 
@@ -58,7 +58,7 @@ def attach_album(
         network.trunk, device, album, room, None if trains is Sight.TOWER else TowerCache(room)
     )
     network.vision = Vision(features, sample)
-    # With dropout, what the cache holds would not be what the tower gives.
+    # With dropout, what the cache holds would not be what the vision encoder gives.
     network.in_eval_mode += [x for layer in resting(network.model, trains).values() for x in layer.modules()]
     network.train(network.training)
 
@@ -94,7 +94,7 @@ class ImageCosts:
     flops: float
     cached: float
     kept: float
-    """By a tower that trains."""
+    """By a vision encoder that trains."""
     working: float
     """For the largest image of the longest row."""
     placeholders: float

@@ -1,4 +1,4 @@
-"""A run's steps before any is taken: their examples, and the passes that they are cut into."""
+"""A run's steps before any is taken: their examples, and the micro-batches that they are split into."""
 
 from collections.abc import Sequence
 from dataclasses import replace

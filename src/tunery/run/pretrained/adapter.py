@@ -1,4 +1,4 @@
-"""A LoRA run whose model is an adapter goes on training that adapter, on the adapter's own base.
+"""A LoRA run whose model is an adapter continues training that adapter, on the adapter's own base.
 
 The run keeps the adapter as it found it in base/: that is its reference, and its untrained model.
 """
@@ -55,7 +55,7 @@ def with_adapter(job: Resolved) -> Resolved:
         return job
     if lora.dropout and config.target_parameters:
         raise SettingError("lora.dropout: PEFT has none for an adapter that reaches fused experts. Give 0.")
-    notice(f"Going on with the adapter {job.base.name}, of rank {config.r}, on {job.base.base.name}.")
+    notice(f"Continuing with the adapter {job.base.name}, of rank {config.r}, on {job.base.base.name}.")
     named = None if isinstance(config.target_modules, str) else sorted(config.target_modules or ())
     lora = lora.changed(**_shape(config), targets=lora.targets or named, train=config.modules_to_save or [])
     return replace(job.with_settings(lora=lora), base=replace(job.base, continued=True))
@@ -104,7 +104,7 @@ def _obstacle(job: Resolved, config: "LoraConfig") -> str | None:
     before = load_tokenizer(job.base)
     named = {*job.recipe.new_tokens} - {*before.get_added_vocab()}
     if named or len(job.tokenizer) > len(before) or job.recipe.eos_token not in (None, before.eos_token):
-        return "it has no rows for the new tokens"
+        return "it has no embeddings for the new tokens"
     return None
 
 
@@ -152,7 +152,7 @@ def _mention_adapter(job: Resolved) -> None:
     last, folder = job.lineage["stages"][-1], Path(job.asked.model).expanduser()
     if last["lora"] and last["steps"] and is_run(folder):
         notice(
-            f"Training a new adapter on the merged model of {folder}. To go on with that run's own adapter, "
+            f"Training a new adapter on the merged model of {folder}. To continue that run's own adapter, "
             f"on its base, give --model {folder / 'checkpoints' / 'best'}."
         )
 

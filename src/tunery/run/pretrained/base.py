@@ -73,7 +73,7 @@ def moved_base(run: Run, model: object) -> str:
         raise SettingError(
             f"model cannot change: it is fixed by the run, and {name} is not the one that it started from "
             f"({saved['model']}). --model can only say where that folder has moved. "
-            f"To train on, start a new run with --model {run.path}."
+            f"To train further, start a new run with --model {run.path}."
         )
     if unpinned:
         warn(f"{run.path} has no digest of its base, so {folder} is taken for it unchecked.")

@@ -30,7 +30,7 @@ def trace(model: object, seen: tuple[Path, ...] = ()) -> Lineage | None:
         recipe, record = run.recipe, record_of(run)
         stage = _stage(run, recipe, path.name if checkpoint and folder != path else "best")
     except (TuneryError, OSError, ValueError, KeyError) as error:
-        warn(f"Cannot tell how the run in {folder} framed its prompts, so nothing is inherited: {error}")
+        warn(f"Cannot tell how the run in {folder} formatted its prompts, so nothing is inherited: {error}")
         return None
     # A run from before lineages were kept may still have its own earlier run at hand.
     before = record["lineage"] if "lineage" in record else trace(recipe["model"], (*seen, folder))
@@ -90,7 +90,7 @@ def inherited(recipe: Training, lineage: Lineage | None) -> dict[str, Any]:
     if taken:
         shown = ", ".join(f"{key}: {value!r:.80}" for key, value in taken.items())
         off = ', or --system "" for none' * ("system" in taken)
-        notice(f"Framing prompts as the earlier run did ({shown}). To change that, give your own{off}.")
+        notice(f"Formatting prompts as the earlier run did ({shown}). To change that, give your own{off}.")
     return taken
 
 

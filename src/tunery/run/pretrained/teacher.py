@@ -83,7 +83,7 @@ def _refuse_other_tokens(job: Resolved, teacher: Tokenizer) -> None:
         f"teacher: {job.recipe.teacher} has other tokens than the student, so their distributions cannot be "
         f"compared: id {at} is {its} for the teacher and {mine} for the student. "
         f"{'Leave out new_tokens and eos_token' if added else 'Choose a teacher with the same tokenizer'}, "
-        f"or have this one write the answers:\n  tunery predict {name} --data {file} --to answers.jsonl\n"
+        f"or have this one generate the answers:\n  tunery predict {name} --data {file} --to answers.jsonl\n"
         "Then train on answers.jsonl with --method sft and no teacher."
     )
 

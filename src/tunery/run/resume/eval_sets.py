@@ -110,8 +110,6 @@ def rescore(run: Run, job: Job, evaluator: Evaluator, checkpoint: Path, number: 
         events.append(event | {"step": step, "epoch": round(step / job.feed.steps_per_epoch, 6)})
         best.update(step, event["metrics"])
     if best.step:
-        notice(
-            f"The best is chosen afresh. For now it is step {best.step}, with {best.name} {best.value:.4g}."
-        )
+        notice(f"The best is chosen again. So far it is step {best.step}, with {best.name} {best.value:.4g}.")
     best.misses = 0
     return Rescored({"best": best.state_dict(), "evaluated_step": done, BEST_ROUND: number}, events, former)

@@ -1,4 +1,4 @@
-"""The recipe with which an existing run goes on: what a command may change in it, and what is refused."""
+"""The recipe with which a run resumes: which settings a command may override."""
 
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
@@ -46,7 +46,7 @@ def change(run: Run, changes: Mapping[str, Any]) -> Change:
         saved["memory"] = None
     if saved["device"] != "auto" and not DEVICE_TYPES[saved["device"]].present():
         if "device" not in changes:
-            notice(f"There is no {saved['device']} device here, so the device is chosen afresh.")
+            notice(f"There is no {saved['device']} device here, so the device is chosen again.")
         saved |= {"device": "auto", "precision": "auto", "memory": None, "compile": None}
     recipe = make_recipe(merge(saved, changes))
     given = merge({}, changes).get("eval", {}).get("data")
@@ -104,7 +104,7 @@ def _is_adjustable(key: str) -> bool:
 def _fixed(run: Run, key: str) -> SettingError:
     return SettingError(
         f"{key} cannot change in a resume, as it decided what the run has learned. "
-        f"To go on with another, start a new run with --model {run.path}."
+        f"For another value, start a new run with --model {run.path}."
     )
 
 
