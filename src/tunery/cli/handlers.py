@@ -1,4 +1,4 @@
-"""The commands. Each imports what it needs when it runs, so that --help and refusals come at once."""
+"""The commands. Each imports what it needs when it runs, so that --help and errors come at once."""
 
 import argparse
 import sys
@@ -23,9 +23,9 @@ def _settings(
 
 
 def _say(text: str) -> None:
-    from tunery.core.console import output, printable
+    from tunery.core.console import say
 
-    output.print(printable(text))
+    say(text)
 
 
 def train(options: argparse.Namespace) -> None:
@@ -58,17 +58,17 @@ def plan(options: argparse.Namespace) -> Any:
 
     settings = _settings(options, None, **devices_in(options.on))
     with importing():
-        from tunery.cli.plan_table import show
+        from tunery.cli.tables import show_plan
         from tunery.commands.plan import plan
 
     found = plan(on=options.on, **settings)
     if not options.json:
-        show(found)
+        show_plan(found)
     return found
 
 
 def resume(options: argparse.Namespace) -> None:
-    """Go on with a run from its last checkpoint, or fork it from any."""
+    """Resume a run from its last checkpoint, or fork it from any."""
     from tunery.cli.flags import recipe_values
 
     run = tunery.Run(options.run)
@@ -79,7 +79,8 @@ def resume(options: argparse.Namespace) -> None:
 
 def sweep(options: argparse.Namespace) -> Any:
     """Train every combination of some settings, and rank the runs."""
-    from tunery.cli.sweeping import parse_vary, show
+    from tunery.cli.flags import parse_vary
+    from tunery.cli.tables import show_ranking
     from tunery.settings.grid import combinations
 
     vary = parse_vary(options.vary)
@@ -87,26 +88,26 @@ def sweep(options: argparse.Namespace) -> Any:
     combinations(settings, vary)
     ranked = tunery.sweep(vary=vary, stop_early=options.stop_early, **settings)
     if not options.json:
-        show(ranked)
+        show_ranking(ranked)
     return ranked
 
 
 def evaluate(options: argparse.Namespace) -> Any:
     """Score a run's checkpoints, or any model, and write each prediction."""
     from tunery.cli.flags import recipe_values
-    from tunery.cli.table import show
+    from tunery.cli.tables import show_results
     from tunery.commands.evaluate import results
 
     settings = recipe_values(options) | ({"metrics": options.metrics} if options.metrics else {})
     untrained = not options.json if options.untrained is None else options.untrained
     found = results(options.target, options.checkpoint, untrained, options.to, settings)
     if not options.json:
-        show(found)
+        show_results(found)
     return [result.as_json() for result in found]
 
 
 def predict(options: argparse.Namespace) -> None:
-    """Answer, classify or score every row of a file."""
+    """Generate a completion, a label or a score for every row of a file."""
     from tunery.cli.flags import recipe_values
     from tunery.settings.loading import merge
 
@@ -118,13 +119,13 @@ def predict(options: argparse.Namespace) -> None:
 
 def chat(options: argparse.Namespace) -> None:
     """Talk to a model: one prompt, or a turn for each line of standard input."""
-    from tunery.cli.prompting import lines
+    from tunery.cli.chat import lines
     from tunery.commands.chat import Conversation
     from tunery.core.console import warn
     from tunery.settings.recipe import Chatting
 
     if not 0 <= options.temperature < float("inf"):
-        raise SettingError("--temperature takes 0, for the likeliest answer, or a positive number.")
+        raise SettingError("--temperature takes 0, for greedy decoding, or a positive number.")
     settings = {k: v for k, v in vars(options).items() if k in Chatting.model_fields and v is not None}
     settings = {key: None if value in ("null", ["null"]) else value for key, value in settings.items()}
     conversation = Conversation(

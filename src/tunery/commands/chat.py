@@ -16,6 +16,7 @@ from tunery.data.chat.tokenizer import has_own_template, prepare_tokenizer, with
 from tunery.data.encoders.seq2seq import with_source_template
 from tunery.data.images.attaching import Attached
 from tunery.data.images.finding import TEMPLATE_FILE, with_template_for_images
+from tunery.data.images.sizing import cap_images
 from tunery.data.schema.messages import Message, RowError, Tool
 from tunery.devices.accelerators import open_device
 from tunery.methods.episodes.episode import transcript
@@ -29,9 +30,9 @@ from tunery.models.networks.encoder import is_encoder
 from tunery.models.networks.frozen import load_frozen
 from tunery.models.networks.network import Network
 from tunery.models.networks.seq2seq import Seq2SeqNetwork
-from tunery.run.resolving import find_model
-from tunery.run.seeing import attach_album
-from tunery.run.targets import find_run, run_reading
+from tunery.run.inference.targets import find_run, run_reading
+from tunery.run.learner.vision import attach_album
+from tunery.run.pretrained.base import find_model
 from tunery.sampling.generator import Rules
 from tunery.sampling.sampler import answer_text, sample, stop_tokens
 from tunery.settings.loading import make_settings, merge
@@ -76,7 +77,9 @@ class Conversation:
         if is_encoder(config) or (
             find_method(method).network(config) is ClassifierNetwork if method else has_head(config)
         ):
-            raise ModelError(f"{target} does not write text, so it cannot chat. Score it with `tunery eval`.")
+            raise ModelError(
+                f"{target} does not generate text, so it cannot chat. Score it with `tunery eval`."
+            )
 
         tokenizer = with_template_for_images(
             load_tokenizer(ref), ref.file(TEMPLATE_FILE) if images else None, None
@@ -124,7 +127,7 @@ class Conversation:
             seeds=[self.recipe.seed << 32 | self.turns],
         )
         if len(found.ids) == self.recipe.max_new_tokens and not found.stopped:
-            notice(f"The answer is cut at {len(found.ids)} tokens. For more, raise --max-new-tokens.")
+            notice(f"The answer is truncated at {len(found.ids)} tokens. For more, raise --max-new-tokens.")
         answer = answer_text(self.tokenizer, found)
         if remembers:
             self.history += [question, {"role": "assistant", "content": answer}]
@@ -155,11 +158,11 @@ class Conversation:
         return [{"role": "system", "content": self.recipe.system}] if self.recipe.system else []
 
     def _prompt(self, question: Message, tools: list[Tool] | None = None) -> list[int]:
-        """The chat so far, less its oldest turns where they would leave the answer no room."""
+        """The chat so far, less its oldest turns where they would leave too few positions for the answer."""
         system = self._system()
         alone = self.chat.prompt_ids([*system, question], tools)
         if not alone:
-            raise DataError("The prompt is empty, and this model needs some text to go on from.")
+            raise DataError("The prompt is empty, and this model needs some text to continue.")
         if self.limit and len(alone) >= self.limit:
             raise DataError(
                 f"The prompt has {len(alone)} tokens, and the model takes {self.limit}. Shorten it."
@@ -187,6 +190,8 @@ def _with_template(
     if recipe.bare_prompts:
         tokenizer.chat_template = None
     if tokenizer.chat_template and (has_own_template(tokenizer) or method != "text"):
+        if recipe.image_size:
+            cap_images(tokenizer, recipe.image_size)
         return tokenizer
     tokenizer = prepare_tokenizer(tokenizer, recipe)
     if encoder_decoder:

@@ -7,6 +7,7 @@ from typing import Any
 
 from tunery.core.console import notice, warn
 from tunery.core.errors import SettingError, StorageError
+from tunery.core.paths import output_path
 from tunery.core.secrets import without_secrets
 from tunery.data.chat.tokenizer import has_own_template
 from tunery.devices import host
@@ -16,8 +17,8 @@ from tunery.exports.formats import FORMATS, Checkpoint
 from tunery.models.loading.dropout import with_dropout
 from tunery.models.loading.locating import locate
 from tunery.models.loading.quantized import is_stored_in_4_bits
-from tunery.run.base import moved_base
 from tunery.run.job import Job, reopen_job
+from tunery.run.pretrained.base import moved_base
 from tunery.run.publishing import asks_bare, probe_of
 from tunery.settings.base import Section
 from tunery.settings.loading import as_plain, make_recipe
@@ -45,7 +46,7 @@ def export(
 
     tunery.export("runs/maths", "maths.gguf", dtype="q8_0")
     """
-    run, target = Run(run), Path(to).expanduser().resolve()
+    run, target = Run(run), output_path(to, "--to")
     saved = run.recipe | ({"model": moved_base(run, model)} if model else {})
     with holding_checkpoints(run):
         return _export(run, saved, target, checkpoint, format, dtype, push)

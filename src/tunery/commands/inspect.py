@@ -9,7 +9,7 @@ from typing import Any
 import numpy as np
 from rich.text import Text
 
-from tunery.core.console import output, printable
+from tunery.core.console import output, printable, say
 from tunery.core.types import Labelled, Prompted, Rated, Tokenizer, Tokens
 from tunery.data.images.showing import readable
 from tunery.models.batch import distinct_tokens
@@ -19,7 +19,7 @@ _SAMPLED_STEPS = 8
 
 
 def describe(job: Job, show: int | None) -> dict[str, Any]:
-    """The row account, and each sequence of the first `show` examples (None: of all)."""
+    """The row counts, and each sequence of the first `show` examples (None: of all)."""
     stores = job.stores["train"].values()
     accounts = [store.account for store in stores]
     lengths = np.concatenate([store.lengths() for store in stores])
@@ -85,18 +85,18 @@ def show(found: dict[str, Any]) -> None:
             text.append(shown, style="bold green" if trained else "dim")
         output.print(text)
         if example["reference"] is not None:
-            output.print(printable(f"Reference, for rewards and metrics only: {example['reference']}"))
+            say(f"Reference, for rewards and metrics only: {example['reference']}")
     output.rule("Rows", align="left")
     lengths, sharing = found["lengths"], found["sharing"]
     output.print(
-        f"{found['rows']:,} read, {found['kept']:,} kept ({len(found['cut']):,} of them cut), "
+        f"{found['rows']:,} read, {found['kept']:,} kept ({len(found['cut']):,} of them truncated), "
         f"{len(found['dropped']):,} dropped; {found['steps']:,} steps.\n"
         f"Tokens in an example: {lengths['min']:,} to {lengths['max']:,}, median {lengths['median']:,}.\n"
         f"Shared prefixes: the first steps' {sharing['tokens']:,} tokens are {sharing['distinct']:,} "
         f"distinct ones, a saving of {1 - sharing['distinct'] / sharing['tokens']:.0%}."
     )
-    for kind in ("dropped", "cut"):
+    for kind, word in (("dropped", "dropped"), ("cut", "truncated")):
         for note in found[kind][:10]:
-            output.print(printable(f"{kind} {note['file']}:{note['line']}: {note['reason']}"))
+            say(f"{word} {note['file']}:{note['line']}: {note['reason']}")
         if len(found[kind]) > 10:
-            output.print(f"and {len(found[kind]) - 10:,} more {kind}; --json lists them all.")
+            output.print(f"and {len(found[kind]) - 10:,} more {word}; --json lists them all.")

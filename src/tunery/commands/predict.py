@@ -17,6 +17,7 @@ from rich.progress import MofNCompleteColumn, Progress
 
 from tunery.core.console import console, notice, warn
 from tunery.core.errors import DataError, SettingError
+from tunery.core.paths import output_path
 from tunery.data.schema.predicted import NOTE, PREDICTION
 from tunery.data.store.fates import Fate, fates
 from tunery.data.store.store import Store
@@ -27,9 +28,9 @@ from tunery.evaluation.evaluator import chunk_size
 from tunery.evaluation.predictors import Added, Predictor, choose_predictor
 from tunery.loop.executor import Executor
 from tunery.run.assembly import assemble_for_scoring
-from tunery.run.partial import PartialFile
-from tunery.run.predicting import find
-from tunery.run.targets import find_run
+from tunery.run.inference.predict_inputs import find
+from tunery.run.inference.predict_output import PartialFile
+from tunery.run.inference.targets import find_run
 from tunery.settings.hardware import Hardware
 from tunery.settings.loading import make_settings, merge
 from tunery.storage.folder import holding_checkpoints
@@ -60,15 +61,15 @@ def predict(
 ) -> Path:
     """Write each row of `data`, with its `prediction`, to a .jsonl or .csv file, and return that file.
 
-    Other keywords are recipe keys. After a kill, the same call goes on where it was.
+    Other keywords are recipe keys. After a kill, the same call resumes.
 
     tunery.predict("runs/maths", "questions.jsonl", "answers.jsonl", max_new_tokens=300)
     """
-    path = Path(to).expanduser().resolve()
+    path = output_path(to, "--to")
     if path.suffix.lower() not in (".jsonl", ".csv"):
         raise SettingError(f"--to: {os.fspath(to)} is neither a .jsonl nor a .csv file. Give one of those.")
     if not 0 <= temperature < math.inf:
-        raise SettingError("--temperature takes 0, for the likeliest answer, or a positive number.")
+        raise SettingError("--temperature takes 0, for greedy decoding, or a positive number.")
     if top_k is not None and (not isinstance(top_k, int) or top_k < 1):
         raise SettingError("--top-k takes the number of labels to list, from 1.")
     settings = merge({}, {"data": data, **settings})
@@ -97,7 +98,7 @@ def _predict_with(command: _Command, team: Team) -> None:
         own = {"temperature": command.temperature, "top_k": command.top_k}
         team.lead(lambda: stack.enter_context(file.opened(named.identity(job) | own)))
         if done := team.lead(lambda: file.rows):
-            notice(f"Going on after the {done:,} rows that {file.path} holds.")
+            notice(f"Resuming after the {done:,} rows that {file.path} holds.")
 
         device = open_device(job.recipe.device, job.recipe.precision, team)
         executor = assemble_for_scoring(job, device, named.target.folder).executor
@@ -149,7 +150,7 @@ def _finish(file: PartialFile, predictor: Predictor) -> None:
     counts, firsts = Counter[str](), dict[str, str]()
     for number, row in enumerate(file.read(), 1):
         if NOTE in row:
-            counts[fate := "have no prediction" if row[PREDICTION] is None else "are cut"] += 1
+            counts[fate := "have no prediction" if row[PREDICTION] is None else "are truncated"] += 1
             firsts.setdefault(fate, f"row {number:,}: {row[NOTE]}")
     file.publish(predictor.columns)
     for fate, count in counts.items():

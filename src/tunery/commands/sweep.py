@@ -18,12 +18,11 @@ from tunery.devices.distributed.apart import side_by_side
 from tunery.devices.distributed.rendezvous import given_place
 from tunery.devices.team import Team
 from tunery.report.page import is_report, write_report
-from tunery.run.claiming import claimed
+from tunery.run.folder.lock import claimed
 from tunery.run.sweeps.checking import Entrant, check
 from tunery.run.sweeps.ranking import better_half, has_finished, ranked, scores, steps_done
 from tunery.settings.grid import combinations
 from tunery.settings.hardware import Hardware
-from tunery.settings.recipe import Recipe
 from tunery.storage.folder import as_json, is_run, read_json
 from tunery.storage.staging import write_text
 
@@ -42,7 +41,7 @@ def sweep(
     """Train every combination of the values in `vary`, each in a run folder inside `out`.
 
     Returns `{"name", "run", "settings", "status", "metric", "score", "step", "error"}` for each, the best
-    first. The same call goes on after a kill, and tries failed runs again. Other keywords are recipe keys.
+    first. The same call resumes after a kill, and retries failed runs. Other keywords are recipe keys.
 
     best = tunery.sweep("recipe.yaml", vary={"lr": [1e-4, 3e-4]}, out="sweeps/lr")[0]["run"]
     """
@@ -113,7 +112,7 @@ def _race(
         reached |= {one.name: share for one in going}
         if share < 1 and going:
             before, going = len(going), better_half(going, steps)
-            notice(f"After {share:.0%} of their steps, {len(going)} of {before} runs go on.")
+            notice(f"After {share:.0%} of their steps, {len(going)} of {before} runs continue.")
     return bool(going)
 
 
@@ -123,12 +122,12 @@ def _train_until(entrants: Sequence[Entrant], steps: Mapping[str, int], devices:
         pause = steps[one.name] if steps[one.name] < one.steps else None
         there = pause and (steps_done(one) > pause or pause in scores(one))
         if one.recipe.overwrite or not (there or has_finished(one)):
-            works[one.name] = partial(_train, one.recipe, pause)
+            works[one.name] = partial(_train, one, pause)
     return side_by_side(works, devices)
 
 
-def _train(recipe: Recipe, pause: int | None, team: Team) -> None:
-    if recipe.shard:
+def _train(entrant: Entrant, pause: int | None, team: Team) -> None:
+    if (recipe := entrant.recipe).shard:
         start(recipe, pause)
     else:
         start(recipe.changed(devices=1), pause, team)

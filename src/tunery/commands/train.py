@@ -1,25 +1,24 @@
-"""`tunery train`: the story of a run."""
+"""`tunery train`: a run from start to end."""
 
 import os
 from functools import partial
-from pathlib import Path
 from typing import Any
 
 from tunery.commands.resume import resume_with
 from tunery.compat.reading import read_settings
 from tunery.core.console import notice
+from tunery.core.paths import output_path
 from tunery.devices.accelerators import open_device
 from tunery.devices.team import Team
 from tunery.evaluation.evaluator import Evaluator
-from tunery.run import records
 from tunery.run.assembly import assemble
-from tunery.run.changing import is_finished, restart
-from tunery.run.claiming import claim_new, has_begun
+from tunery.run.folder import records
+from tunery.run.folder.lock import claim_new, has_begun
 from tunery.run.job import prepare_job, reopen_job, warn_of_changed_data
 from tunery.run.launching import launch, refuse_unless_alike
 from tunery.run.publishing import hand_back, rehearse
-from tunery.run.quantized import with_stored_quantization
-from tunery.run.resolving import resolve, today
+from tunery.run.resolving import resolve, today, with_stored_quantization
+from tunery.run.resume.overrides import is_finished, restart
 from tunery.run.trainer import Trainer
 from tunery.settings.loading import make_recipe
 from tunery.settings.recipe import Recipe
@@ -36,7 +35,8 @@ def train(recipe: str | os.PathLike[str] | None = None, /, **settings: Any) -> R
 
 def start(recipe: Recipe, pause: int | None = None, alone: Team | None = None) -> Run:
     """Begin a run, or with `resume`, go on with the one in `out`."""
-    if not (recipe.resume and has_begun(Path(str(recipe.out)).expanduser())):
+    out = recipe.out and output_path(recipe.out, "--out")
+    if not (recipe.resume and out and has_begun(out)):
         return launch(partial(train_with, pause=pause), recipe, alone)
     run = Run(str(recipe.out))
     asked = restart(run, recipe)
@@ -65,7 +65,7 @@ def train_with(recipe: Recipe, team: Team, pause: int | None = None) -> Run:
         evaluator = Evaluator(job, job.sets["eval"])
         job = records.with_pinned_base(job.with_settings(eval=evaluator.settings), folder, team)
 
-        # Load the weights, check each faster backend against the stock model, plan the memory, try a save.
+        # Load the weights, check each faster backend against plain transformers, plan memory, try a save.
         learner = assemble(job, device)
         team.lead(lambda: rehearse(job, learner.executor, folder))
 

@@ -17,17 +17,15 @@ from tunery.loop.steps import seed_step
 from tunery.methods.method import Learner
 from tunery.models.causality import refuse_unless_causal
 from tunery.models.loading.shards import Shards, building
-from tunery.models.networks.causal import CausalNetwork
 from tunery.models.networks.network import Network
-from tunery.models.weights.freezing import freeze
 from tunery.models.weights.masters import Weights
 from tunery.run.job import Job
-from tunery.run.models import model_to_score, trainable_model
-from tunery.run.planning import capture_ahead, describe_gathering, plan_and_climb, wants_compiling
-from tunery.run.seeing import show_images, sight
+from tunery.run.learner.backends import Stages
+from tunery.run.learner.memory import capture_ahead, describe_gathering, plan_and_climb, wants_compiling
+from tunery.run.learner.model import model_to_score, trainable_model, training_network
+from tunery.run.learner.teacher import with_teacher
+from tunery.run.learner.vision import show_images
 from tunery.run.spreading import describe_sharding, shard_count
-from tunery.run.stages import Stages
-from tunery.run.teaching import with_teacher
 
 
 def assemble(job: Job, device: Device, checkpoint: Path | None = None) -> Learner:
@@ -44,7 +42,10 @@ def assemble(job: Job, device: Device, checkpoint: Path | None = None) -> Learne
     sample = job.data.examples(1)
     weights: Weights
     with building(shards):
-        network = _trainable_network(job, device, checkpoint, shards)
+        seed_step(recipe.seed, 0)
+        network = training_network(job, trainable_model(job, device, checkpoint, count), device)
+        network.shards = shards
+        show_images(job, network)
         heads = sum(p.numel() for name, p in network.named_parameters() if not name.startswith("model."))
         parameters, compiling = network.stock.num_parameters() + heads, wants_compiling(job, network)
         if shards:
@@ -55,7 +56,7 @@ def assemble(job: Job, device: Device, checkpoint: Path | None = None) -> Learne
     if device.fixed_shapes:
         fixed = _with_fixed_shapes(job, network, job.feed.largest(job.longest))
         notice(
-            f"Training {fixed.weights.count:,} weights on {device} for {job.steps:,} steps.\n"
+            f"Training {fixed.weights.count:,} parameters on {device} for {job.steps:,} steps.\n"
             f"Plan: rows padded to {fixed.width:,} tokens, {fixed.plan.describe()}."
         )
         return Learner(fixed, job.method.objective(job, network))
@@ -78,25 +79,12 @@ def assemble(job: Job, device: Device, checkpoint: Path | None = None) -> Learne
     if team.size > 1:
         where = f"{team.size} × {device}, {describe_sharding(count, team.size)},"
     notice(
-        f"Training {weights.count:,} of {parameters:,} weights on {where} for {job.steps:,} steps.\n"
+        f"Training {weights.count:,} of {parameters:,} parameters on {where} for {job.steps:,} steps.\n"
         f"Plan: {_layout(network)}, {plan.describe()}, about {size(plan.peak)} at the peak."
     )
     if gathering := describe_gathering(job, weights):
         notice(gathering)
     return Learner(executor, objective)
-
-
-def _trainable_network(job: Job, device: Device, checkpoint: Path | None, shards: Shards | None) -> Network:
-    recipe = job.recipe
-    seed_step(recipe.seed, 0)
-    model = trainable_model(job, device, checkpoint, shards.count if shards else 1)
-    network = job.network(model, device).train()
-    network.shards, network.share_prefixes = shards, recipe.share_prefixes
-    if job.balanced and isinstance(network, CausalNetwork):
-        network.trim = False  # the last tokens are routed too
-    freeze(model, recipe, sight(job))
-    show_images(job, network)
-    return network
 
 
 def _check_balancing(job: Job, device: Device) -> None:
@@ -105,7 +93,7 @@ def _check_balancing(job: Job, device: Device) -> None:
         raise SettingError(f"balancing_loss does not run on {device.kind}. Give --balancing-loss 0.")
     if job.recipe.compile:
         raise SettingError(
-            "balancing_loss reads the routers' logits, which a compiled block keeps to itself. "
+            "balancing_loss reads the routers' logits, which a compiled block does not expose. "
             "Leave out one of --balancing-loss and --compile."
         )
 

@@ -10,7 +10,7 @@ from typing import Any, TypeVar
 from transformers import PreTrainedConfig, PreTrainedTokenizerBase
 
 from tunery.core.console import notice, warn
-from tunery.core.errors import ModelError, SettingError
+from tunery.core.errors import SettingError
 from tunery.core.imports import is_reference
 from tunery.core.types import Tokenizer
 from tunery.data.chat.tokenizer import prepare_tokenizer
@@ -22,35 +22,17 @@ from tunery.methods.rewards.models import ModelReward
 from tunery.methods.rewards.rewards import Rewards
 from tunery.models.loading.locating import ModelRef, locate
 from tunery.models.loading.pretrained import load_config, load_tokenizer, position_limit, processor_files
-from tunery.run.base import find_base
-from tunery.run.continuing import with_adapter
-from tunery.run.lineage import inherit, trace
+from tunery.models.loading.quantized import BNB4, quantization_of, stays_in_4_bits
+from tunery.run.pretrained.adapter import with_adapter
+from tunery.run.pretrained.base import find_base, find_model
+from tunery.run.pretrained.lineage import inherited, trace
 from tunery.settings.data import Source
-from tunery.settings.loading import LIVE, make_recipe
+from tunery.settings.loading import LIVE
 from tunery.settings.model import ModelSource
 from tunery.settings.recipe import Recipe
-from tunery.storage.damage import damage
 from tunery.storage.folder import Run, is_run
-from tunery.storage.models import is_adapter
 
 R = TypeVar("R", bound=Resolved)
-
-
-def find_model(name: str, revision: str | None = None, trust_remote_code: bool = False) -> ModelRef:
-    """`locate`, which also takes a run folder, and a checkpoint whose run knows where its base is."""
-    path = Path(name).expanduser()
-    if is_run(path):
-        return locate(str(Run(path).model), None, trust_remote_code)
-    base, home = None, path.absolute().parent.parent
-    in_run = path.absolute().parent.name == "checkpoints" and is_run(home)
-    if in_run and path.name in ("best", "last"):
-        name = str(path := Run(home).checkpoint(path.name))
-    if in_run and path.is_dir() and (problem := damage(path.absolute())):
-        raise ModelError(f"model: {problem}. Restore it from a copy, or give another checkpoint.")
-    if in_run and is_adapter(path):
-        recipe = make_recipe(Run(home).recipe).changed(trust_remote_code=trust_remote_code)
-        base = find_base(Run(home), recipe)
-    return locate(name, revision, trust_remote_code, base)
 
 
 def resolve(recipe: Recipe, evaluation: bool = False) -> Resolved:
@@ -67,10 +49,12 @@ def resolve(recipe: Recipe, evaluation: bool = False) -> Resolved:
     elif hasattr(recipe.model, "peft_config") and not evaluation:
         raise SettingError(
             "model: this live model has an adapter. Give the model without it and the `lora` setting, "
-            "or to go on from a trained adapter, its folder or model.merge_and_unload()."
+            "or to continue from a trained adapter, its folder or model.merge_and_unload()."
         )
     elif not (evaluation or recipe.lora or any(p.requires_grad for p in recipe.model.parameters())):
-        raise SettingError("model: all of this live model's weights are frozen. Call model.requires_grad_().")
+        raise SettingError(
+            "model: all of this live model's parameters are frozen. Call model.requires_grad_()."
+        )
     config = load_config(base) if base else copy.deepcopy(recipe.model.config)
     if recipe.method is None:
         rewarded = bool(recipe.rewards) or recipe.has_episodes
@@ -78,15 +62,15 @@ def resolve(recipe: Recipe, evaluation: bool = False) -> Resolved:
         notice(f"Method: {chosen}, as {reason}. For another, give --method.")
         recipe = recipe.changed(method=chosen)
     lineage = trace(recipe.model)
-    recipe = inherit(recipe, lineage, [*rows, *eval_rows.values()])
+    recipe, sources = recipe.changed(**inherited(recipe, lineage)), [*rows, *eval_rows.values()]
+    for opened in sources:
+        opened.source = opened.source.with_defaults(recipe)
     tokenizer = find_tokenizer(recipe, base)
     if base and recipe.tokenizer and not getattr(tokenizer, "processor_files", None) and config.sub_configs:
         tokenizer = copy.copy(tokenizer)
         tokenizer.processor_files = processor_files(base.frozen)
     if base and config.sub_configs and not recipe.tokenizer:
-        tokenizer = with_template_for_images(
-            tokenizer, base.file(TEMPLATE_FILE), [*rows, *eval_rows.values()]
-        )
+        tokenizer = with_template_for_images(tokenizer, base.file(TEMPLATE_FILE), sources)
     tokenizer = prepare_tokenizer(tokenizer, recipe)
     resolved = _completed(anchored(recipe), base, config, tokenizer)
     resolved = within_positions(resolved, bool(recipe.max_length))
@@ -117,10 +101,14 @@ def _completed(
     job = method.resolve(job).with_defaults(date=today(), max_length=4096, epochs=None if recipe.steps else 1)
     if (lora := job.recipe.lora) and lora.alpha is None:
         job = job.with_settings(lora=lora.changed(alpha=2.0 * lora.rank))
-    if not job.recipe.rewards:
+    return with_rewards(job)
+
+
+def with_rewards(job: R) -> R:
+    if not (recipe := job.recipe).rewards:
         return job
-    models = partial(ModelReward, trust_remote_code=recipe.trust_remote_code, settings=job.recipe)
-    rewards = Rewards(job.recipe.rewards, recipe.eval.answer_pattern, models, bool(recipe.environment))
+    models = partial(ModelReward, trust_remote_code=recipe.trust_remote_code, settings=recipe)
+    rewards = Rewards(recipe.rewards, recipe.eval.answer_pattern, models, bool(recipe.environment))
     return replace(job, rewards=rewards)
 
 
@@ -129,7 +117,7 @@ def today() -> str:
 
 
 def within_positions(job: R, asked: bool) -> R:
-    """`max_length` is capped by the model's limit, aloud if it was `asked` for."""
+    """`max_length` is capped by the model's limit, with a warning if it was `asked` for."""
     limit, length = position_limit(job.config, job.tokenizer), job.recipe.max_length or 0
     if not limit or length <= limit:
         return job
@@ -175,3 +163,27 @@ def anchored(value: Any, key: str = "") -> Any:
         if (name or key in ("path", "template", "tokenizer", "teacher")) and Path(file).expanduser().exists():
             return str(Path(file).expanduser().absolute()) + (f":{name}" if name else "")
     return value
+
+
+def with_stored_quantization(job: Resolved) -> Resolved:
+    """Refuse what cannot train, and say what becomes of the weights. 4 bits make the run QLoRA."""
+    recipe = job.recipe
+    if job.base is None:
+        if getattr(job.config, "quantization_config", None):
+            raise SettingError(
+                "model: this live model is quantized, so it could not take the trained weights back. "
+                "Give its name or folder instead, and for QLoRA add lora=True, quantize='4bit'."
+            )
+        return job
+    if recipe.from_scratch or not (stored := quantization_of(job.base)):
+        return job
+    if stored.kind == BNB4 and not recipe.lora:
+        raise SettingError(
+            f"model: {job.base.name} is stored in 4 bits, which train only under an adapter (QLoRA). "
+            f"Add --lora, or for full fine-tuning, give the model that it was made from."
+        )
+    if stays_in_4_bits(job.base.frozen):
+        notice("The model is stored in 4 bits, so this is QLoRA. model/ will be merged and unquantized.")
+        return job.with_settings(quantize="4bit")
+    notice(f"The model is stored in {stored.kind}. It is dequantized to train, and saved unquantized.")
+    return job

@@ -5,22 +5,28 @@ Each key is also a flag, and its docstring is its help.
 
 from typing import Annotated, Any, Literal, Self
 
-from pydantic import (
-    PositiveInt,
-    field_validator,
-    model_validator,
-)
+from pydantic import PositiveInt, field_validator, model_validator
 
 from tunery.settings.base import Fraction, Function, Many, Section, Text
 from tunery.settings.data import Data, Reading, Source
-from tunery.settings.distill import Teaching
+from tunery.settings.distill import Distillation
 from tunery.settings.evaluating import Evaluating, Every, Generating
 from tunery.settings.hardware import Hardware
 from tunery.settings.methods import MethodName
 from tunery.settings.model import HeadSettings, Lora, ModelSource
 from tunery.settings.optimizing import Optimizing
 from tunery.settings.rl import EpisodeSettings, RewardSettings
-from tunery.settings.scopes import Adjustable, Always, InTraining, Needs, OfLearning, OfModel
+from tunery.settings.scopes import (
+    Adjustable,
+    Always,
+    InTraining,
+    Needs,
+    OfLearning,
+    OfModel,
+    Scope,
+    fields,
+    keys,
+)
 from tunery.settings.tokenizing import Tokenizing
 
 TrackerName = Literal["wandb", "clearml", "dvclive", "mlflow", "tensorboard"]
@@ -37,36 +43,36 @@ class Save(Section):
     every: Every | None = None
     """Steps between checkpoints, or 'epoch'. The last step is always saved. Default: every ten minutes."""
     keep: PositiveInt | Literal["all"] = 2
-    """How many of the latest checkpoints stay. The best one stays too."""
+    """How many of the latest checkpoints to keep. The best one is also kept."""
 
 
 class Destination(Section):
     out: InTraining[OfLearning[Text | None]] = None
     """The run folder. Default: a new folder in runs/."""
     resume: InTraining[Adjustable[bool]] = False
-    """If `out` holds a run already, go on with it. The same command then suits every restart."""
+    """If `out` already holds a run, resume it, so that one command serves every restart."""
     overwrite: InTraining[Adjustable[bool]] = False
-    """If `out` holds a run already, replace it. It is deleted once the new run has its model."""
+    """If `out` already holds a run, replace it. It is deleted once the new run has its model."""
 
     @model_validator(mode="after")
     def _one_way(self) -> Self:
         if self.out == "":  # a shell variable that was not set
             raise ValueError("out is empty: give a folder, or leave it out")
         if self.resume and self.overwrite:
-            raise ValueError("resume goes on with a run and overwrite replaces it: give one, not both")
+            raise ValueError("resume continues a run and overwrite replaces it: give one, not both")
         if self.resume and self.out is None:
-            raise ValueError("resume needs out, the folder to start or go on with")
+            raise ValueError("resume needs out, the folder to start or resume")
         return self
 
 
-class Training(Teaching, Destination, Data, ModelSource):
+class Training(Distillation, Destination, Data, ModelSource):
     method: Always[OfModel[MethodName | None]] = None
-    """What kind of training. Default: chosen from the data."""
+    """The training method. Default: chosen from the data."""
 
     lora: Always[OfModel[Lora | None]] = None
-    """Train a LoRA adapter. Default: all weights train."""
+    """Train a LoRA adapter. Default: full fine-tuning."""
     quantize: Always[OfLearning[Literal["4bit"] | None]] = None
-    """4bit holds the frozen weights in 4 bits under LoRA (QLoRA)."""
+    """4bit quantizes the frozen weights under LoRA (QLoRA)."""
     from_scratch: Always[OfModel[bool]] = False
     """Take only the model's config and tokenizer, and start from random weights."""
     dropout: Annotated[OfLearning[Fraction | None], Needs.TRAINING | Needs.METHOD | Needs.DROPOUT] = None
@@ -115,6 +121,14 @@ class Recipe(
     @property
     def eval_sources(self) -> dict[str, Source]:
         return {name: source.with_defaults(self) for name, source in self.eval.data.items()}
+
+
+FIELDS = dict(fields(Recipe))
+"""Every recipe key, dotted inside sections."""
+
+
+def recipe_keys(scope: Scope | Needs) -> list[str]:
+    return keys(Recipe, scope)
 
 
 class Chatting(Hardware, EpisodeSettings, Reading, Generating, Tokenizing, ModelSource):
