@@ -82,7 +82,7 @@ class Card:
             f"---\n{front.to_yaml()}\n---",
             f"# {_text(self.name)}",
             f"{what} {start}, trained with tunery ({settings['method']}) for "
-            f"{self.step:,} steps. The licences of that model and of the training data apply.",
+            f"{_steps(self.step)}. The licences of that model and of the training data apply.",
             *(_stages(lineage) if lineage else ()),
             "## How to use it",
             self._usage(stops),
@@ -175,13 +175,12 @@ class Card:
 
 
 def _stages(lineage: Lineage) -> list[str]:
-    what = "new weights for the architecture of " * lineage["from_scratch"] + _text(
-        _public(lineage["origin"])
-    )
+    origin = _text(_public(lineage["origin"]))
+    what = f"new weights for the architecture of {origin}" if lineage["from_scratch"] else origin
     lines = [
         f"{number}. {_text(stage['method'])}{' with LoRA' * stage['lora']} on "
         + _text(", ".join(_public(stage["data"])))
-        + (f", for {stage['steps']:,} step{'s' * (stage['steps'] > 1)}" if stage["steps"] else "")
+        + (f", for {_steps(stage['steps'])}" if stage["steps"] else "")
         for number, stage in enumerate(lineage["stages"], 1)
     ]
     return ["## Lineage", f"Training began with {what}. These runs came before this one:", "\n".join(lines)]
@@ -197,6 +196,10 @@ def _public(value: object) -> Any:
     if isinstance(value, str) and re.match(r"[/\\~]|[A-Za-z]:[/\\]|file:", value):
         return PureWindowsPath(value).name  # which takes both kinds of slash
     return value
+
+
+def _steps(count: int) -> str:
+    return f"{count:,} step{'s' * (count != 1)}"
 
 
 def _number(value: object) -> str:

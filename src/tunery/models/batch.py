@@ -73,6 +73,11 @@ def distinct_tokens(sequences: Sequence[Ids], scales: Sequence[int] = ()) -> int
     return sum(len(branch.places) - branch.shared for branch in grow_tree(sequences, scales=scales))
 
 
+def example_of(ids: Ids, first_target: int = 1) -> Example:
+    """Plain tokens as an example, with a target at each position from `first_target` on."""
+    return Example((Tokens(ids, (np.arange(len(ids)) >= first_target).astype(np.float32)),))
+
+
 class Layout(Protocol):
     """A batch as one kind of attention reads it."""
 
@@ -150,8 +155,10 @@ class Batch:
 
     def at_targets(self, values: Sequence[NDArray[np.generic]], shift: int = 0) -> torch.Tensor:
         """Values for each part's tokens, read `shift` tokens before each target: [targets]."""
-        picked = [value[targets - shift] for value, targets in zip(values, self.targets, strict=True)]
-        return self.tensor(np.concatenate(picked))
+        return self.tensor(self._picked(values, shift))
+
+    def _picked(self, values: Sequence[NDArray[np.generic]], shift: int) -> NDArray[np.generic]:
+        return np.concatenate([value[at - shift] for value, at in zip(values, self.targets, strict=True)])
 
     def padded_places(self, shift: int = 0) -> tuple[torch.Tensor, torch.Tensor]:
         """In padded rows, the row and the column of the token that lies `shift` before each target."""
@@ -198,7 +205,7 @@ class FixedBatch(Batch):
         return self.tensor(np.array(rows, np.int64))
 
     def at_targets(self, values: Sequence[NDArray[np.generic]], shift: int = 0) -> torch.Tensor:
-        picked = np.concatenate([v[targets - shift] for v, targets in zip(values, self.targets, strict=True)])
+        picked = self._picked(values, shift)
         return self.tensor(np.pad(picked, (0, self.size - len(picked))))
 
     @cached_property

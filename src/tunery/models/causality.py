@@ -6,8 +6,9 @@ import numpy as np
 import torch
 
 from tunery.core.errors import ModelError, TuneryError, in_brief
-from tunery.core.types import Example, Tokens
+from tunery.core.types import Example
 from tunery.devices.device import is_out_of_memory
+from tunery.models.batch import example_of
 from tunery.models.networks.causal import CausalNetwork
 from tunery.models.networks.network import TOLERANCE, Network
 
@@ -25,7 +26,7 @@ def refuse_unless_causal(network: Network, sample: Sequence[Example]) -> None:
         with torch.no_grad():
             if network.training:
                 with torch.random.fork_rng(devices=[]):  # new heads are yet to be drawn
-                    _logprobs(network, probes[0])
+                    network.probed(probes[0])
             with network.without_dropout():
                 ahead = all(any(network.device.team.gather(_reads_ahead(network, p))) for p in probes)
     except Exception as error:
@@ -46,15 +47,9 @@ def _twins(sample: Sequence[Example], number: int) -> list[Example]:
     ids = sample[number % len(sample)].parts[0].ids
     ids = np.resize(np.roll(ids[ids >= 0], -number), 2 * _SHARED)
     other = np.concatenate([ids[:_SHARED], np.abs(ids[_SHARED:] - 1)])
-    weights = (np.arange(len(ids)) > 0).astype(np.float32)
-    return [Example((Tokens(row, weights),)) for row in (ids, other)]
-
-
-def _logprobs(network: CausalNetwork, rows: Sequence[Example]) -> torch.Tensor:
-    found = network(lambda network, batch: network.predict(batch).logprobs(), network.lay_out(rows))
-    return found.float().view(len(rows), -1)
+    return [example_of(ids), example_of(other)]
 
 
 def _reads_ahead(network: CausalNetwork, twins: Sequence[Example]) -> bool:
-    first, second = _logprobs(network, twins)[:, : _SHARED - 1]
+    first, second = network.logprobs(network.lay_out(twins)).float().view(2, -1)[:, : _SHARED - 1]
     return bool((first - second).norm() > TOLERANCE[network.device.precision][0] * first.norm().clamp(min=1))

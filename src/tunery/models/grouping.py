@@ -14,10 +14,10 @@ from torch import Tensor, nn
 from torch.utils._pytree import tree_leaves
 
 from tunery.core.types import Example
-from tunery.models.guard import Guard, Objection
+from tunery.models.guard import Guard, Objection, disagreement
 from tunery.models.kernels.experts import grouped_forwards
 from tunery.models.kernels.layers import Forward, install
-from tunery.models.networks.network import TOLERANCE, Network
+from tunery.models.networks.network import Network
 
 
 def group_experts(network: Network, guard: Guard) -> str | None:
@@ -36,26 +36,20 @@ def _objection(
     def kind(layer: nn.Module) -> object:
         return tuple((type(part), *(p.shape for p in part.parameters(False))) for part in layer.modules())
 
-    errors: list[tuple[float, float]] = []
+    objections: list[Objection | None] = []
 
     def compare(layer: nn.Module, inputs: tuple[Any, ...], options: dict[str, Any]) -> None:
         expected, found = (
             _trial(f, layer, *inputs, **options) for f in (type(layer).forward, forwards[layer])
         )
         output, gradient = (float((a - b).norm() / a.norm()) for a, b in zip(expected, found, strict=True))
-        errors.append((output, gradient))
+        objections.append(disagreement(network, {"a layer's output": output, "a layer's gradient": gradient}))
 
     with torch.no_grad(), network.without_dropout(), ExitStack() as stack:
         for layer in {kind(layer): layer for layer in forwards}.values():
             stack.enter_context(layer.register_forward_pre_hook(compare, with_kwargs=True))
-        network(type(network).probe, network.lay_out(probe))
-    for pair in errors:
-        for name, error, most in zip(
-            ("output", "gradient"), pair, TOLERANCE[network.device.precision], strict=True
-        ):
-            if not error <= most:
-                return Objection(f"a layer's {name} differs from the stock model's by {error:.2g}")
-    return None
+        network.probed(probe)
+    return next(filter(None, objections), None)
 
 
 @torch.enable_grad()

@@ -1,18 +1,18 @@
 """The start-up check that lets fast backends run on architectures and devices that we have never seen."""
 
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager, nullcontext
 from functools import partial
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import numpy as np
 import torch
 
 from tunery.core.errors import in_brief
-from tunery.core.types import Example, Tokens
+from tunery.core.types import Example
 from tunery.devices.device import is_out_of_memory
 from tunery.models.backends import PADDED, Backend, Blockwise
-from tunery.models.batch import sort_key
+from tunery.models.batch import example_of, sort_key
 from tunery.models.networks.network import TOLERANCE, Network
 from tunery.models.weights.masters import Weights
 
@@ -26,6 +26,14 @@ class Objection(NamedTuple):
     reason: str
     certain: bool = True
     """Whether no rounding can explain it."""
+
+
+def disagreement(network: Network, errors: Mapping[str, float]) -> Objection | None:
+    """`errors` has that of a result, and may then have that of a gradient, each under its name."""
+    for (name, error), most in zip(errors.items(), TOLERANCE[network.device.precision], strict=False):
+        if not error <= most:  # NaN fails too
+            return Objection(f"{name} differs from the standard implementation's by {error:.2g}", False)
+    return None
 
 
 class _Trial(NamedTuple):
@@ -68,29 +76,22 @@ class Guard:
         if vision.two_way and backend.packed and not isinstance(backend, Blockwise):
             return Objection("an image's tokens see each other")
         rows = [np.concatenate([vision.sample, example.parts[0].ids[1:9]]) for example in self.probe(0)[:2]]
-        probe = [
-            Example((Tokens(ids, (np.arange(len(ids)) >= len(vision.sample)).astype(np.float32)),))
-            for ids in rows
-        ]
+        probe = [example_of(ids, len(vision.sample)) for ids in rows]
 
         def losses(backend: Backend) -> torch.Tensor:
             with network.without_dropout(), network.taking(backend):
-                return network(type(network).probe, network.lay_out(probe))
+                return network.probed(probe)
 
         if self._expected_with_image is None:
             self._expected_with_image = losses(PADDED)
         error = _relative([self._expected_with_image], [losses(backend)])
-        if not error <= TOLERANCE[network.device.precision][0]:
-            return Objection(f"after an image, its loss differs from the stock model's by {error:.2g}")
-        return None
+        return disagreement(network, {"after an image, its loss": error})
 
     def neighbours(self) -> Objection | None:
         """Whether the stock model gives a padded batch other results than its examples one at a time."""
         network, probe = self.network, self.probe(0)
         with torch.no_grad(), network.without_dropout() if network.dropout else nullcontext():
-            together, *apart = (
-                network(type(network).probe, network.lay_out(some)) for some in (probe, *zip(probe))
-            )
+            together, *apart = map(network.probed, (probe, *zip(probe)))
         error = _relative([torch.cat(apart)], [together])
         if error > TOLERANCE[network.device.precision][0]:
             return Objection(f"its loss changes by {error:.2g} beside others")
@@ -113,7 +114,7 @@ class Guard:
         self.network.checkpoint_layers(len(self.network.blocks))
         try:
             with self.network.taking(backend):
-                self._backward(self.network(type(self.network).probe, self.network.lay_out(examples)))
+                self._backward(self.network.probed(examples))
         finally:
             self.network.checkpoint_layers(0)
 
@@ -130,26 +131,21 @@ class Guard:
         sequences = sorted((np.concatenate([rows[0][:1], piece]) for piece in pieces), key=sort_key)
         twins = [np.concatenate([sequences[-1][: 6 * self.scale], piece]) for piece in (left, right)]
         sequences[-1:] = sorted([sequences[-1], *twins], key=sort_key)
-        return [Example((Tokens(ids, (np.arange(len(ids)) > 0).astype(np.float32)),)) for ids in sequences]
+        return [example_of(ids) for ids in sequences]
 
     def _compare(self, backend: Backend, attempt: int) -> Objection | None:
         with self.network.taking(backend):
-            if backend.captured:  # on other tokens, so that nothing of these can be built into the graph
-                self._trial([_shifted(example) for example in self.probe(attempt)])
+            if backend.captured:  # the same tree with other tokens, so that the graph cannot hold these
+                self._trial([example_of(np.abs(one.parts[0].ids - 1)) for one in self.probe(attempt)])
             found, expected = self._trial(self.probe(attempt)), self._expected[attempt]
         if found.leaks:
             return Objection("its layers carry state from one document to the next")
         seen = len(found.at_tokens)
-        errors = {
-            "loss": _relative([expected.losses], [found.losses]),
-            "gradient": _relative(
-                expected.gradients + expected.at_tokens[:seen], found.gradients + found.at_tokens
-            ),
-        }
-        for (name, error), most in zip(errors.items(), TOLERANCE[self.network.device.precision], strict=True):
-            if not error <= most:
-                return Objection(f"its {name} differs from the stock model's by {error:.2g}", certain=False)
-        return None
+        loss = _relative([expected.losses], [found.losses])
+        gradient = _relative(
+            expected.gradients + expected.at_tokens[:seen], found.gradients + found.at_tokens
+        )
+        return disagreement(self.network, {"its loss": loss, "its gradient": gradient})
 
     def _trial(self, probe: list[Example]) -> _Trial:
         """The muted examples' losses are left out, so any gradient at their tokens is a leak."""
@@ -177,18 +173,12 @@ class Guard:
         self.weights.collect_gradient()
 
 
-def _shifted(example: Example) -> Example:
-    """Other tokens in the same tree."""
-    (part,) = example.parts
-    return Example((Tokens(np.abs(part.ids - 1), part.weights),))
-
-
 def _thinned(gradient: torch.Tensor) -> torch.Tensor:
     """A copy of a small gradient, and an even sample of a big one, as whole copies might not fit."""
     return gradient.flatten()[:: 1 if gradient.numel() < 2**16 else 31].clone()
 
 
-def _relative(expected: Any, found: Any) -> float:
+def _relative(expected: Sequence[torch.Tensor], found: Sequence[torch.Tensor]) -> float:
     if not expected and not found:
         return 0.0
     gaps = torch.stack([(a - b).norm(dtype=torch.float32) for a, b in zip(expected, found, strict=True)])
@@ -200,7 +190,7 @@ def _embeddings(network: Network) -> Iterator[list[torch.Tensor]]:
     """Collect the token embeddings, as tensors that take a gradient even when their layer is frozen."""
     collected = []
 
-    def collect(module: Any, inputs: Any, output: torch.Tensor) -> torch.Tensor:
+    def collect(module: object, inputs: object, output: torch.Tensor) -> torch.Tensor:
         collected.append(output.requires_grad_())
         output.retain_grad()
         return output.clone()  # some models scale it in place

@@ -73,5 +73,5 @@ def _noisy_layers(network: Network, examples: Sequence[Example]) -> list[nn.Modu
         for layer in network.model.modules():
             stack.enter_context(layer.register_forward_pre_hook(enter))
             stack.enter_context(layer.register_forward_hook(leave))
-        network(type(network).probe, network.lay_out(examples))
+        network.probed(examples)
     return [layer for name, layer in network.named_modules() if layer in noisy and "lora_dropout" not in name]

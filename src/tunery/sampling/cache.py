@@ -12,9 +12,9 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
-from tunery.core.types import Example, Ids, Tokens
+from tunery.core.types import Ids
 from tunery.models.attention import Attention, Rule, Scoring, Window, reach_of
-from tunery.models.batch import Batch, shared_length
+from tunery.models.batch import Batch, example_of, shared_length
 from tunery.models.kernels.compiling import of_any_size
 from tunery.models.kernels.fused import KERNELS, Call
 from tunery.models.kernels.varlen import VarlenLayout
@@ -47,9 +47,8 @@ def passes(network: Network, prompts: Sequence[Ids]) -> Iterator[slice]:
     yield slice(start, len(prompts))
 
 
-def prompt_batch(network: Network, prompts: Sequence[Ids]) -> Batch:
-    examples = [Example((Tokens(ids, np.zeros(len(ids), np.float32)),)) for ids in prompts]
-    return Batch(examples, network.device.put, share=True)
+def prompt_batch(network: Network, prompts: Sequence[Ids], share: bool = True) -> Batch:
+    return Batch([example_of(ids, len(ids)) for ids in prompts], network.device.put, share=share)
 
 
 @dataclass(frozen=True)

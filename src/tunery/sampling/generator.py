@@ -38,7 +38,10 @@ class Rules(NamedTuple):
     """0 is greedy."""
     guide: Guide | None
     memories: Mapping[Network, Memory] = {}
-    """For the networks that keep an episode's keys from one turn to the next."""
+    """For the networks that keep an episode's KV cache from one turn to the next."""
+
+    def networks(self, policy: Network) -> list[Network]:
+        return [policy, self.guide[0]] if self.guide else [policy]
 
 
 @dataclass(frozen=True, eq=False)

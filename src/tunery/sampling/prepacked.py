@@ -26,7 +26,7 @@ def prepacked(layers: Iterable[nn.Module]) -> Iterator[None]:
     layer: Any
     with ExitStack() as stack:
         for layer in layers:
-            if type(layer) in (nn.Linear, Conv1D) and _suits(layer) and layer.weight.nbytes <= room:
+            if _suits(layer) and layer.weight.nbytes <= room:
                 weight = layer.weight.data if type(layer) is nn.Linear else layer.weight.data.T.contiguous()
                 packed = torch.ops.mkldnn._reorder_linear_weight(weight, _TYPICAL_ROWS)
                 layer.forward = partial(_linear, packed, layer.bias)
@@ -36,15 +36,15 @@ def prepacked(layers: Iterable[nn.Module]) -> Iterator[None]:
 
 
 def prepacked_bytes(model: nn.Module) -> int:
-    layers: list[Any] = [layer for layer in model.modules() if type(layer) in (nn.Linear, Conv1D)]
-    return min(_MOST_BYTES, sum(layer.weight.nbytes for layer in layers if _suits(layer)))
+    layers: list[Any] = list(filter(_suits, model.modules()))
+    return min(_MOST_BYTES, sum(layer.weight.nbytes for layer in layers))
 
 
 def _suits(layer: Any) -> bool:
-    weight = layer.weight
     return (
-        "forward" not in vars(layer)
-        and type(weight) is nn.Parameter
+        type(layer) in (nn.Linear, Conv1D)
+        and "forward" not in vars(layer)
+        and type(weight := layer.weight) is nn.Parameter
         and weight.is_cpu
         and weight.numel() >= _FEWEST_WEIGHTS
         and torch.backends.mkldnn.is_available()

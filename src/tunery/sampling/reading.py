@@ -6,14 +6,15 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from tunery.core.types import Example, Ids, Tokens
+from tunery.core.types import Ids
 from tunery.devices.device import Device
 from tunery.models.attention import Rule, Scoring
-from tunery.models.batch import ROW_STEP, Batch, Indices, round_up
+from tunery.models.batch import ROW_STEP, Indices, round_up
 from tunery.models.networks.network import Network
 from tunery.models.recurrent.pieces import Pieces
 from tunery.models.recurrent.scan import Scan, in_chunks
 from tunery.models.recurrent.tree import CPU_CHUNK
+from tunery.sampling.cache import prompt_batch
 
 _QUERIES = 64
 _STEP = 16
@@ -80,9 +81,8 @@ class Continuing:
     """A `Walk` over sequences that lie side by side. Each goes on from its states, or from none."""
 
     def __init__(self, network: Network, new: Sequence[Ids], states: Sequence[Sequence[Tensor]]) -> None:
-        examples = [Example((Tokens(ids, np.zeros(len(ids), np.float32)),)) for ids in new]
-        self._batch, self._lengths = Batch(examples, network.device.put), [len(ids) for ids in new]
-        self._states, self._pieces = states, Pieces(self._batch, CPU_CHUNK, self._lengths)
+        self._batch = prompt_batch(network, new, share=False)
+        self._states, self._pieces = states, Pieces(self._batch, CPU_CHUNK, [len(ids) for ids in new])
         self.kept: list[Tensor] = []
         """[sequences, …]: the states after the pass, in the order of its calls."""
 

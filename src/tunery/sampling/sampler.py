@@ -52,7 +52,7 @@ def answer_requests(
 ) -> list[Sample]:
     """`ended` is told of each answer as early as can be, while other rows still decode."""
     with torch.no_grad(), ExitStack() as stack:
-        for each in [network, *([rules.guide[0]] if rules.guide else [])]:
+        for each in rules.networks(network):
             stack.enter_context(each.without_dropout())
         if not (network.rope.layers and network.causal):
             return _generate(network, rules, requests, ended)
@@ -65,8 +65,7 @@ def answer_requests(
 @contextmanager
 def in_turns(network: Network, rules: Rules) -> Iterator[Rules]:
     """Rules under which each episode's keys are kept between its turns. The weights must not change."""
-    networks = [network, *([rules.guide[0]] if rules.guide else [])]
-    device = network.device
+    networks, device = rules.networks(network), network.device
     budget = slot_budget(network) / 2 if network.decoder else device.micro_batch_tokens * 2**20
     with ExitStack() as stack:
         for each in () if network.decoder else networks:
@@ -98,7 +97,9 @@ def _generate(
 ) -> list[Sample]:
     nothing = Sample(np.empty(0, np.int32), np.empty(0, np.float32), stopped=False)
     answers = {request: nothing for request in requests if request.room <= 0}
-    generator = _generator(network, rules)
+    generator: Generator = Waves(network, rules)
+    if isinstance(network, CausalNetwork) and network.decoder and network.backend.packed:
+        generator = Slots(network, rules)
     while waiting := [request for request in requests if request not in answers]:
         try:
             for request, found in generator.generate(sorted(waiting, key=lambda r: sort_key(r.prompt))):
@@ -115,12 +116,6 @@ def _generate(
         if not generator.rows:
             raise TrainingError("Out of memory while generating one answer. Lower --max-new-tokens.")
     return [answers[request] for request in requests]
-
-
-def _generator(network: Network, rules: Rules) -> Generator:
-    if isinstance(network, CausalNetwork) and network.decoder and network.backend.packed:
-        return Slots(network, rules)
-    return Waves(network, rules)
 
 
 def _room(network: Network, prompt: Ids, max_new_tokens: int) -> int:

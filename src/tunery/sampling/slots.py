@@ -8,11 +8,11 @@ from collections import deque
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack, closing
 from functools import partial
-from typing import Any
 
 import numpy as np
 import torch
 
+from tunery.core.types import Ids
 from tunery.core.users_code import give_way
 from tunery.models.networks.causal import CausalNetwork
 from tunery.models.networks.network import Network
@@ -44,8 +44,8 @@ def slot_budget(network: Network) -> float:
 
 class Slots:
     def __init__(self, network: CausalNetwork, rules: Rules) -> None:
-        self.network, self.rules, self.rows = network, rules, MOST_SLOTS
-        self.networks: list[Any] = [network, *([rules.guide[0]] if rules.guide else [])]
+        self.network, self.rules, self.networks = network, rules, rules.networks(network)
+        self.rows = MOST_SLOTS
 
     def generate(self, requests: Sequence[Request]) -> Iterator[tuple[Request, Sample]]:
         decoder, device = self.network.decoder, self.network.device
@@ -63,6 +63,7 @@ class Slots:
             step: Callable[[], object] = partial(table.step, caches)
             for turn in range(len(requests)):
                 seated, prompts = seating.seat(waiting)
+                seating.shifts |= {cell: self.network.shift(prompt) for cell, prompt in prompts.items()}
                 starts, holders = list(map(seating.start_of, prompts)), [seating.slots + c for c in prompts]
                 for cache in caches:
                     if prompts and (memory := self.rules.memories.get(cache.network)):
@@ -119,12 +120,14 @@ class _Seating:
         self.requests: dict[int, Request] = {}
         self.cell_of = np.full(slots, -1)
         self._prompts = [b""] * cells
+        self.shifts: dict[int, int] = {}
+        """`Network.shift` of each cell's prompt."""
 
     @property
     def busy(self) -> int:
         return len(self.requests)
 
-    def seat(self, waiting: deque[Request]) -> tuple[list[int], dict[int, Any]]:
+    def seat(self, waiting: deque[Request]) -> tuple[list[int], dict[int, Ids]]:
         """The slots that got a request, and the prompts to read, by their cells."""
         seated, prompts = [], {}
         for slot in np.flatnonzero(self.cell_of < 0).tolist()[: len(waiting)]:
@@ -145,18 +148,23 @@ class _Seating:
     def episodes_of(self, cell: int) -> list[int]:
         return [request.episode for slot, request in self.requests.items() if self.cell_of[slot] == cell]
 
-    def start_of(self, cell: Any) -> Any:
+    def start_of(self, cell: int) -> int:
         return self.slots * self.room + cell * self.longest
 
     def tables(self) -> np.ndarray:
-        """Each slot's prompt's start, its tokens but the last, the row's room, and `Places.run_ends`."""
-        tables, start = np.zeros((4, self.slots), np.int32), 0
+        """By slot: its prompt's start, its length less 1, the row's room, its shift, and `run_ends`."""
+        tables, start = np.zeros((5, self.slots), np.int32), 0
         for slot, cell in enumerate(self.cell_of):
             if request := self.requests.get(slot):
-                tables[:3, slot] = self.start_of(cell), len(request.prompt) - 1, request.room
+                tables[:4, slot] = (
+                    self.start_of(cell),
+                    len(request.prompt) - 1,
+                    request.room,
+                    self.shifts[cell],
+                )
             if slot + 1 in (self.slots, start + RUN) or self.cell_of[slot + 1] != cell:
                 start = slot + 1
-            tables[3, slot] = start
+            tables[4, slot] = start
         return tables
 
 
@@ -166,8 +174,7 @@ class _Table:
     def __init__(self, network: CausalNetwork, rules: Rules, seating: _Seating) -> None:
         self.rules, self.put = rules, network.device.put
         zeros, slots = partial(torch.zeros, device=network.device.torch), seating.slots
-        self.tables, self.state = zeros(4, slots, dtype=torch.int32), zeros(3, slots, dtype=torch.int64)
-        self.shifts, self._shift = zeros(slots, dtype=torch.int32), network.shift
+        self.tables, self.state = zeros(5, slots, dtype=torch.int32), zeros(3, slots, dtype=torch.int64)
         self.own_starts = self.put(torch.arange(slots, dtype=torch.int32) * seating.room)
         # One column more, for what a slot draws after its row has ended.
         self.uniforms, self.logprobs = zeros(2, slots, seating.room + 1)
@@ -182,11 +189,10 @@ class _Table:
             self.state[:, slots] = self.put(torch.tensor([[int(r.prompt[-1]), 0, 1] for r in requests])).T
             uniforms = np.stack([np.resize(request.uniforms(), seating.room + 1) for request in requests])
             self.uniforms[slots] = self.put(torch.from_numpy(uniforms))
-            self.shifts[slots] = self.put(torch.tensor([self._shift(r.prompt) for r in requests]).int())
 
     def step(self, caches: list[Cache]) -> None:
-        (tokens, made, alive), (starts, counts, rooms, run_ends) = self.state, self.tables
-        places = Places(starts, counts, self.own_starts, (made * alive).int(), run_ends, self.shifts)
+        (tokens, made, alive), (starts, counts, rooms, shifts, run_ends) = self.state, self.tables
+        places = Places(starts, counts, self.own_starts, (made * alive).int(), run_ends, shifts)
         logits = [cache.network.head(cache.step(tokens, places)) for cache in caches]  # type: ignore[operator]
         drawn, logprobs = draw(logits, self.uniforms.gather(1, made[:, None]), self.rules)
         self.ids.scatter_(1, made[:, None], drawn)

@@ -38,8 +38,7 @@ class Decoder(Protocol):
 
 class Waves:
     def __init__(self, network: Network, rules: Rules) -> None:
-        self.network, self.rules = network, rules
-        self.networks = [network, *([rules.guide[0]] if rules.guide else [])]
+        self.network, self.rules, self.networks = network, rules, rules.networks(network)
         # Fixed by the kind of device, not by what is free, so that a run rounds the same way every time.
         self.rows = 1 if network.alone else network.device.micro_batch_tokens // 16
 

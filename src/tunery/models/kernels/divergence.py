@@ -12,7 +12,7 @@ from torch.nn import functional
 
 from tunery.devices.device import Device
 from tunery.models.batch import ROW_STEP, round_up
-from tunery.models.kernels.head import KEPT_CHUNKS, LIFT, ChunkedHead, Judged, Squash
+from tunery.models.kernels.head import KEPT_CHUNKS, LIFT, Judged, Squash, chunks_of, log_softmax
 
 _CPU_CHUNK, _CPU_PIECE = 2**23, 2**17
 """On a CPU, logits come from a matmul in chunks, and are compared in pieces that fit its cache."""
@@ -34,14 +34,10 @@ class Compared(NamedTuple):
 def compare(student: Tensor, teacher: Tensor, temperature: float = 1.0) -> Compared:
     """From logits. Rows that only one head has are padding, and are left out of both distributions."""
     shared = min(student.shape[1], teacher.shape[1])
-    own, theirs = (_logprobs(logits[:, :shared], temperature) for logits in (student, teacher))
+    own, theirs = (log_softmax(logits[:, :shared], temperature) for logits in (student, teacher))
     log_ratio, own, theirs = own - theirs, own.exp(), theirs.exp()
     forward, reverse = (torch.linalg.vecdot(chances, log_ratio)[:, None] for chances in (theirs, own))
     return Compared(-forward, reverse, own, theirs, log_ratio)
-
-
-def _logprobs(logits: Tensor, temperature: float) -> Tensor:
-    return (logits if temperature == 1 else logits.float() / temperature).log_softmax(1, dtype=torch.float32)
 
 
 def _judge(
@@ -89,7 +85,7 @@ class DivergenceHead:
         count = len(hidden)
         # The filler rows are zeros and get no gradient, so whatever stands for their slopes is never used.
         hidden = functional.pad(hidden, (0, 0, 0, round_up(max(1, count), ROW_STEP) - count))
-        chunks = ChunkedHead(self._chunk, compiled=False).chunks(len(hidden), len(weight))
+        chunks = chunks_of(len(hidden), len(weight), self._chunk)
         return Judged.apply(hidden, weight, judge, chunks, torch.is_grad_enabled(), gradient)[:count]
 
     def _in_place(

@@ -7,12 +7,16 @@ from torch import Tensor, nn
 from torch.nn import functional
 
 
-def is_dora(module: Any) -> bool:
+def lora_variants(module: Any) -> list[str] | None:
+    """Empty for plain LoRA, and None for anything but PEFT's linear layers. It does not import peft."""
     kind = f"{type(module).__module__}.{type(module).__name__}"
     if kind not in ("peft.tuners.lora.layer.Linear", "peft.tuners.lora.bnb.Linear4bit"):
-        return False
-    variants = [type(variant).__name__ for variant in module.lora_variant.values()]
-    return variants == ["DoraLinearVariant"] and isinstance(module.base_layer, nn.Linear)
+        return None
+    return [type(variant).__name__ for variant in module.lora_variant.values()]
+
+
+def is_dora(module: nn.Module) -> bool:
+    return lora_variants(module) == ["DoraLinearVariant"] and isinstance(module.base_layer, nn.Linear)
 
 
 def dora(module: Any, states: Tensor) -> Tensor:

@@ -40,6 +40,16 @@ class Squash:
         return Squash(self.scale / temperature, self.cap and self.cap / temperature)
 
 
+def log_softmax(logits: Tensor, temperature: float) -> Tensor:
+    return (logits if temperature == 1 else logits.float() / temperature).log_softmax(-1, dtype=torch.float32)
+
+
+def chunks_of(targets: int, vocabulary: int, chunk_logits: int) -> list[slice]:
+    chunks = -(-targets * vocabulary // chunk_logits)
+    rows = round_up(-(-targets // chunks), ROW_STEP)
+    return [slice(start, start + rows) for start in range(0, targets, rows)]
+
+
 @dataclass(frozen=True)
 class ChunkedHead:
     chunk_logits: int
@@ -55,13 +65,8 @@ class ChunkedHead:
         def judge(rows: Tensor, weight: Tensor, targets: slice) -> tuple[Tensor, Tensor]:
             return self.judge(rows, weight, padded[targets], squash)
 
-        chunks = self.chunks(len(hidden), len(weight))
+        chunks = chunks_of(len(hidden), len(weight), self.chunk_logits)
         return Judged.apply(hidden, weight, judge, chunks, torch.is_grad_enabled(), gradient)[: len(labels)]
-
-    def chunks(self, count: int, vocabulary: int) -> list[slice]:
-        chunks = -(-count * vocabulary // self.chunk_logits)
-        rows = round_up(-(-count // chunks), ROW_STEP)
-        return [slice(start, start + rows) for start in range(0, count, rows)]
 
     def judge(self, hidden: Tensor, weight: Tensor, labels: Tensor, squash: Squash) -> tuple[Tensor, Tensor]:
         """The log-probabilities, and their slopes [targets, vocabulary]."""

@@ -9,7 +9,7 @@ from torch import Tensor, nn
 from torch.nn import functional
 
 from tunery.core.types import PreTrainedModel
-from tunery.models.kernels.dora import dora, is_dora
+from tunery.models.kernels.dora import dora, is_dora, lora_variants
 from tunery.models.kernels.known import GATED_NORMS, MLPS, NORMS, stock_name
 
 Forward = Callable[..., Tensor]
@@ -150,9 +150,7 @@ def _lean_lora(module: nn.Module) -> Forward | None:
 
 
 def is_plain_lora(module: nn.Module) -> bool:
-    kind = f"{type(module).__module__}.{type(module).__name__}"
-    known = kind in ("peft.tuners.lora.layer.Linear", "peft.tuners.lora.bnb.Linear4bit")
-    return known and not module.lora_variant
+    return lora_variants(module) == []
 
 
 def _lora(module: Any, states: Tensor) -> Tensor:

@@ -17,9 +17,15 @@ from tunery.models.loading.adapter_files import Tensors, read_config, read_weigh
 from tunery.models.loading.adapter_fit import Names, fit_tables, retarget
 from tunery.models.loading.experts import allowing_dropout, reaching_experts
 from tunery.models.loading.locating import ModelRef
-from tunery.models.loading.lora_layers import MAMBAS, check_names, excluded_layers, trained_layers
+from tunery.models.loading.lora_layers import (
+    MAMBAS,
+    check_names,
+    excluded_layers,
+    look_rows_up,
+    other_rows,
+    trained_layers,
+)
 from tunery.models.loading.senses import Sight, spare_other_senses
-from tunery.models.loading.token_rows import look_rows_up, other_rows
 from tunery.settings.model import Lora
 from tunery.storage.models import ADAPTER_CONFIG
 

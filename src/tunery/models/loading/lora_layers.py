@@ -1,12 +1,16 @@
 """Which layers a new LoRA adapter reaches, which train in full or by row, and which it must leave alone."""
 
+from collections.abc import Iterable
 from typing import Any, NamedTuple
 
 import torch
+from peft.tuners.trainable_tokens import TrainableTokensLayer
+from torch import Tensor, nn
 from transformers import PreTrainedModel
 
 from tunery.core.errors import SettingError
 from tunery.models.loading.experts import named_stacks
+from tunery.models.loading.vocabulary import other_tables
 from tunery.settings.model import Lora
 
 MAMBAS = ("mamba", "mamba2", "falcon_mamba", "falcon_h1", "nemotron_h")
@@ -61,7 +65,7 @@ def excluded_layers(model: PreTrainedModel, lora: Lora, saved: dict[str, Any] | 
     found = [
         name
         for name, module in model.named_modules()
-        if isinstance(module, torch.nn.Linear) and type(module).__name__.endswith("Router")
+        if isinstance(module, nn.Linear) and type(module).__name__.endswith("Router")
     ]
     found += [n for n in _read_directly(model) if not saved or n in (saved.get("exclude_modules") or ())]
     if _is_everywhere(lora) and model.config.model_type in MAMBAS:  # PEFT refuses it in these models
@@ -73,7 +77,7 @@ def _is_everywhere(lora: Lora) -> bool:
     return lora.targets in (None, ["all-linear"])
 
 
-def _named(model: PreTrainedModel, target: str) -> dict[str, torch.nn.Module]:
+def _named(model: PreTrainedModel, target: str) -> dict[str, nn.Module]:
     return {name: module for name, module in model.named_modules() if f".{name}".endswith(f".{target}")}
 
 
@@ -87,3 +91,37 @@ def _no_such_layer(model: PreTrainedModel, setting: str, target: str) -> Setting
     return SettingError(
         f"lora.{setting}: the model has no layer '{target}'. It has {', '.join(sorted(leaves))}."
     )
+
+
+def other_rows(
+    model: PreTrainedModel, tokens: list[int], lora: Lora, saved: dict[str, Any] | None
+) -> dict[str, list[int]]:
+    """The rows to train in the tables beside the input's. A checkpoint's config, `saved`, has chosen them."""
+    tables = other_tables(model)
+    if saved:
+        return {
+            name: ids for name, ids in (saved.get("trainable_token_indices") or {}).items() if name in tables
+        }
+    named = (*(lora.targets or ()), *lora.train)
+    rows = {name: [token for token in tokens if token < len(table.weight)] for name, table in tables.items()}
+    return {name: ids for name, ids in rows.items() if ids and not name.endswith(named)}
+
+
+def look_rows_up(model: nn.Module, tables: Iterable[str]) -> None:
+    for name in tables:
+        layer: Any = model.get_submodule(name).token_adapter
+        ids = torch.tensor(layer.token_indices["default"], device=layer.base_layer.weight.device)
+        layer.register_buffer("ids", ids, persistent=False)
+        layer.__class__ = _LookedUp
+
+
+class _LookedUp(TrainableTokensLayer):
+    """PEFT copies the table in each pass, and forms its whole gradient. It is half of a small Gemma 4."""
+
+    def forward(self, tokens: Tensor) -> Tensor:
+        found = self.base_layer(tokens)
+        if self.disable_adapters or self.merged:
+            return found
+        trained, place = (tokens[..., None] == self.ids).max(-1)
+        rows = nn.functional.embedding(place, self.trainable_tokens_delta["default"]).to(found.dtype)
+        return torch.where(trained[..., None], rows * self.base_layer.embed_scale.to(found.dtype), found)

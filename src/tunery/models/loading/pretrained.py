@@ -24,8 +24,7 @@ from tunery.core.types import PreTrainedModel, Tokenizer
 from tunery.devices.device import Device
 from tunery.models.loading import quantized
 from tunery.models.loading.locating import ModelRef, explained
-from tunery.models.loading.tensors import Stored, stored_tensors
-from tunery.models.loading.unloaded import unloaded_weights
+from tunery.models.loading.tensors import Stored, stored_tensors, unloaded_weights
 from tunery.models.loading.vocabulary import grow_vocabulary
 from tunery.storage.damage import STATE, WEIGHTS
 from tunery.storage.models import HEAD_CONFIG, PROCESSOR_FILES, Carried

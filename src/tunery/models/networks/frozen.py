@@ -84,7 +84,7 @@ class Reference:
             with self._start.held(policy) if self._start else self._without_adapter():
                 return policy.predict(batch).logprobs(temperature)
         with self._network.taking(policy.backend):
-            found = self._network(lambda network, batch: network.predict(batch).logprobs(temperature), batch)
+            found = self._network.logprobs(batch, temperature)
         if self._network.shards:
             cast("FSDPModule", self._network).reshard()  # FSDP leaves the root gathered
         return found

@@ -32,8 +32,7 @@ from tunery.models.networks.predictions import Predictions
 from tunery.models.recurrent.mixers import Walk, find_mixers, mixer_forwards, walking
 from tunery.models.recurrent.tree import Tree
 from tunery.models.rope import Rope
-from tunery.models.text_only import text_only
-from tunery.models.vision.inputs import Vision
+from tunery.models.vision.inputs import Vision, text_only
 from tunery.models.weights.masters import Weights
 
 TOLERANCE = {"fp32": (1e-4, 1e-3), "fp16": (1e-2, 0.1), "bf16": (3e-2, 0.25)}
@@ -288,6 +287,9 @@ class Network(nn.Module):
         """[parts]: a loss that depends on all that the network computes, for the guard to compare."""
         raise NotImplementedError
 
+    def probed(self, examples: Sequence[Example]) -> torch.Tensor:
+        return self(type(self).probe, self.lay_out(examples))
+
 
 def _suits_a_graph(batch: Batch) -> bool:
     """A graph knows nothing of rotary scales or images, and a pass with either is not bound by launches."""
@@ -304,6 +306,10 @@ class LanguageNetwork(Network):
 
     def predict(self, batch: Batch) -> Predictions:
         raise NotImplementedError
+
+    def logprobs(self, batch: Batch, temperature: float = 1.0) -> torch.Tensor:
+        """[targets], computed inside the network's own call, where sharded weights are gathered."""
+        return self(lambda network, batch: network.predict(batch).logprobs(temperature), batch)
 
     def probe(self, batch: Batch) -> torch.Tensor:
         return -batch.sum_by_part(self.predict(batch).logprobs())

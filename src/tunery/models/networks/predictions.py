@@ -6,6 +6,8 @@ from dataclasses import dataclass
 import torch
 from torch.utils.checkpoint import checkpoint
 
+from tunery.models.kernels.head import log_softmax
+
 CHUNK_LOGITS = 2**24
 """Logits in one chunk. The last chunk keeps them for the backward pass; the others compute them again."""
 
@@ -44,5 +46,4 @@ class Predictions:
 
 
 def label_logprobs(logits: torch.Tensor, labels: torch.Tensor, temperature: float = 1.0) -> torch.Tensor:
-    scaled = logits if temperature == 1 else logits.float() / temperature
-    return scaled.log_softmax(-1, dtype=torch.float32).gather(1, labels[:, None])[:, 0]
+    return log_softmax(logits, temperature).gather(1, labels[:, None])[:, 0]

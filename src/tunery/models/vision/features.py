@@ -80,9 +80,12 @@ class Features:
             name: str, _: nn.Module, args: tuple[Tensor, ...], kwargs: dict[str, Tensor], made: Tensor
         ) -> Tensor:
             calls.extend((name, states.cpu()) for states in (*args, *kwargs.values()))
-            # Noise tells rows apart where the projector does not yet, as when it starts from zeros.
-            outputs.append(torch.empty_like(made).normal_(generator=generator))
-            return outputs[-1]
+            # Each row holds its number, in two digits that bf16 keeps exact. Noise shows any change to it.
+            rows = torch.empty_like(made).flatten(0, -2).normal_(generator=generator)
+            numbers = sum(map(len, outputs)) + torch.arange(len(rows), device=rows.device)
+            rows[:, 0], rows[:, 1] = numbers // 256, numbers % 256
+            outputs.append(rows)
+            return rows.view(made.shape)
 
         with ExitStack() as stack:
             for name, layer in self._projectors.items():
@@ -92,9 +95,8 @@ class Features:
             levels = self._stock(key)
         if not outputs or len(calls) != len(outputs) or any(x.shape[-1] != levels.shape[-1] for x in outputs):
             return None
-        rows = _rows(outputs)
-        digests, places = _digests(rows).sort()
-        order = places[torch.searchsorted(digests, _digests(levels)).clamp(max=len(rows) - 1)]
+        rows = torch.cat(outputs)
+        order = (256 * levels[..., 0].long() + levels[..., 1].long()).clamp(0, len(rows) - 1)
         return Encoded(calls, order.cpu(), self._listed) if torch.equal(rows[order], levels) else None
 
 
@@ -114,8 +116,3 @@ def stock_features(
 
 def _rows(features: Iterable[Tensor]) -> Tensor:
     return torch.cat([part.reshape(-1, part.shape[-1]) for part in features])
-
-
-def _digests(rows: Tensor) -> Tensor:
-    bits = rows.view(torch.int16).long()
-    return (bits * torch.arange(1, bits.shape[-1] + 1, device=bits.device) ** 3).sum(-1)

@@ -1,11 +1,12 @@
 """What a model is called with when its ids hold images. Its own code then puts their features in place."""
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
 from inspect import signature
 
 import numpy as np
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 
 from tunery.core.images import image_keys
 from tunery.core.types import Ids, PreTrainedModel
@@ -79,3 +80,20 @@ class Vision:
     def shift(self, ids: Ids) -> int:
         """The position of each token that follows these, less its depth. Three axes need fewer."""
         return int(self.positions(ids).max()) + 1 - len(ids) if self.has_axes else 0
+
+
+@contextmanager
+def text_only(model: nn.Module) -> Iterator[None]:
+    """Turn off Gemma 4's image mask, for a batch without images.
+
+    The mask is a table by place in the row. For text it allows nothing, but a depth can lie beyond its end.
+    """
+    config = getattr(getattr(model, "config", None), "text_config", None)
+    if config is None or getattr(config, "use_bidirectional_attention", None) != "vision":
+        yield
+        return
+    config.use_bidirectional_attention = None
+    try:
+        yield
+    finally:
+        config.use_bidirectional_attention = "vision"
