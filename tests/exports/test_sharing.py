@@ -175,7 +175,7 @@ def test_an_adapter_that_went_through_two_runs_is_pushed_for_the_hubs_base(base,
     config, card = json.loads(hub.files["adapter_config.json"]), ModelCard.load(folder / "README.md")
     assert (config["base_model_name_or_path"], config["revision"]) == ("ada/tiny", COMMIT)
     assert (card.data.base_model, card.data.base_model_relation) == ("ada/tiny", "adapter")
-    assert "for ada/tiny that goes on from the adapter of an earlier run" in card.text
+    assert "for ada/tiny that continues the adapter of an earlier run" in card.text
     assert not any(str(tmp_path).encode() in content for content in hub.files.values())
 
 

@@ -211,7 +211,7 @@ def test_a_compiler_that_fails_or_errs_costs_only_its_own_stage(job, monkeypatch
     def wrong(graph, inputs):
         return lambda *given: [1.01 * output for output in graph(*given)]
 
-    for build, reason in ((broken, "no compiler here"), (wrong, "differs from the stock model's")):
+    for build, reason in ((broken, "no compiler here"), (wrong, "differs from the standard")):
         torch._dynamo.reset()
         monkeypatch.setattr(compiling, "build", build)
         rig = Rig(**job(), compile=True)

@@ -23,7 +23,7 @@ from tunery.models.networks.causal import CausalNetwork
         ("gemma4_unified", "fast", ""),
         ("xlnet", "refused", "is not causal"),
         ("cpmant", "refused", "is not causal"),
-        ("reformer", "refused", "fails on plain rows"),
+        ("reformer", "refused", "fails on plain token ids"),
     ],
 )
 def test_an_architecture_is_right_or_refused(kind, path, why, tmp_path):

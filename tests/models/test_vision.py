@@ -205,7 +205,7 @@ def test_image_layers_that_are_asked_to_train_and_cannot_are_named(tiny, tmp_pat
     settings = case("qwen3_vl")(tiny, tmp_path)
     with pytest.raises(SettingError, match="train_vision: the adapter has no layer"):
         Rig(**settings, lora={"targets": ["q_proj"]}, train_vision=True)
-    with pytest.raises(SettingError, match=r"unfreeze: 'visual\.blocks' is in the vision tower"):
+    with pytest.raises(SettingError, match=r"unfreeze: 'visual\.blocks' is in the vision encoder"):
         Rig(**settings, freeze=["visual.blocks"], unfreeze={2: ["visual.blocks"]})
     Rig(**settings, lora={"targets": ["q_proj", "qkv"], "train": ["norm1"]})
     said = " ".join(capsys.readouterr().err.split())

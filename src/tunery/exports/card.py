@@ -77,7 +77,7 @@ class Card:
         start = "the model of an earlier run" if lineage else _text(settings["model"])
         if self.continues:
             source = "an earlier run" if lineage else start
-            start = f"{_text(self.base or self.continues)} that goes on from the adapter of {source}"
+            start = f"{_text(self.base or self.continues)} that continues the adapter of {source}"
         parts = [
             f"---\n{front.to_yaml()}\n---",
             f"# {_text(self.name)}",
@@ -187,7 +187,7 @@ def _stages(lineage: Lineage) -> list[str]:
 
 
 def _public(value: object) -> Any:
-    """Settings less those that are not set, with each absolute path cut down to its last name."""
+    """Settings less those that are not set, with each absolute path shortened to its last name."""
     if isinstance(value, dict):
         kept = {key: item if key in _PROSE else _public(item) for key, item in value.items()}
         return {key: item for key, item in kept.items() if item not in (None, [], {})}

@@ -80,7 +80,7 @@ class Probe:
         return [chat.codec.begin(ids) for ids in found] if opened else found
 
     def logits(self, model: PreTrainedModel) -> torch.Tensor:
-        """[all of them]. The ends of the sequences are used, as that is where the answers are."""
+        """[all of them]. The ends of the sequences are used, as that is where the completions are."""
         found = []
         options = {"use_cache": False} if model.can_generate() else {}  # xLSTM's and BLT's can fail
         for part in self.sequences:
@@ -94,7 +94,7 @@ class Probe:
             }
             with torch.no_grad():
                 found.append(model.eval()(**tensors, **options).logits.float().flatten().cpu())
-        if self.image:  # text would not show a projector or a tower that was saved wrongly
+        if self.image:  # text would not show a projector or vision encoder that was saved wrongly
             body = [layer for layer in model.modules() if hasattr(type(layer), "get_image_features")][-1]
             dtype = next(model.get_input_embeddings().parameters()).dtype
             with torch.no_grad():
@@ -108,7 +108,7 @@ class Probe:
         if spoilt := first_not_finite(model):
             raise ModelError(
                 f"The weight {spoilt} is not finite, so the model is not published. "
-                "Take an earlier --checkpoint, or if fp16 is too narrow for it, --dtype bf16."
+                "Take an earlier --checkpoint, or if fp16 overflows, --dtype bf16."
             )
         return Behaviour(self.logits(model), self.prompts(tokenizer, as_server, exported), eos_ids(model))
 
@@ -146,7 +146,7 @@ def compare(found: Behaviour, expected: Behaviour, dtype: str, what: str, advice
     if not relative <= TOLERANCES[dtype]:  # NaN fails too
         raise fail(
             f"its logits differ by {relative:.1e} of their size, and {dtype} allows {TOLERANCES[dtype]:.0e}. "
-            + (advice if dtype == "fp32" or advice != _ADVICE else "Try a finer --dtype.")
+            + (advice if dtype == "fp32" or advice != _ADVICE else "Try a more precise --dtype.")
         )
     return (
         f"the same prompt ids, and logits that differ by {relative:.1e} of their size "

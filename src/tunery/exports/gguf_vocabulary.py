@@ -16,7 +16,7 @@ from tunery.exports.checking import Probe
 Templates = str | dict[str, str] | None
 
 STOPS = ("eos", "eot", "eom")
-"""A file has room for three ids that end an answer."""
+"""A file holds at most three stop tokens."""
 
 _PREFIX = "tokenizer.ggml."
 _TEMPLATE = "tokenizer.chat_template"

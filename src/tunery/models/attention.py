@@ -96,7 +96,7 @@ def for_branch(rule: Rule, index: int) -> Rule:
 
 
 def window_of(rule: Rule, longest: int) -> Window:
-    """The rule as fused kernels take it. Far more than `longest` is tried, so all passes get the same."""
+    """The rule as fused kernels take it. Far more than `longest` is tried, so all batches get the same."""
     end = max(2**16, longest)
     # A prime apart, or a rule with a period could look the same from both.
     queries, keys = np.array([[0], [end - 32749], [end]]), np.arange(end + 1)[None]
@@ -138,7 +138,7 @@ class _Mask:
         self.attend = attend
 
     def __getitem__(self, index: tuple[slice, ...]) -> "_Mask":
-        """Where its layers start to share keys, Gemma 4 cuts its masks to the wanted queries: all of them."""
+        """Where its layers start to share keys, Gemma 4 slices its masks, keeping all queries."""
         if not isinstance(index, tuple) or any(at not in (slice(None), slice(0, None)) for at in index):
             raise NotImplementedError("the model reads its attention mask")
         return self
@@ -153,7 +153,7 @@ def _mask(
 ) -> _Mask | None:
     if local_size == 0:  # Qwen2-MoE makes the mask of a window even where no layer has one
         return None
-    # The stock rule for chunks reads each row's padding from the device, and fused kernels need their size.
+    # The model's rule for chunks reads each row's padding from the device, and fused kernels need their size.
     chunked = local_size and local_size == getattr(config, "attention_chunk_size", None)
     overlaid = others.get("use_vmap")
     if local_size and chunked and local_size != getattr(config, "sliding_window", None) and not overlaid:

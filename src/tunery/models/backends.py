@@ -1,4 +1,4 @@
-"""The ways to execute a pass. A backend changes speed, memory and rounding, never what is computed."""
+"""The ways to run a micro-batch. A backend changes speed, memory and rounding, never what is computed."""
 
 from collections.abc import Callable
 from dataclasses import dataclass, field
@@ -15,7 +15,7 @@ from tunery.models.kernels.head import KEPT_CHUNKS, ChunkedHead, Squash
 from tunery.models.kernels.varlen import VarlenLayout
 
 Head = Callable[[torch.Tensor, torch.Tensor, torch.Tensor, Squash, torch.Tensor | None], torch.Tensor]
-"""From hidden states, the head's weight and labels to the labels' log-probabilities.
+"""From hidden states, the LM head's weight and labels to the labels' log-probabilities.
 
 The weight's gradient is added straight into the last argument, if there is one.
 """
@@ -23,7 +23,7 @@ The weight's gradient is added straight into the last argument, if there is one.
 
 @dataclass(frozen=True, kw_only=True)
 class Backend:
-    """The stock model on padded rows. Its subclasses run without padding."""
+    """The standard `transformers` implementation, on padded rows. Its subclasses run without padding."""
 
     name: ClassVar[str] = "padded"
     packed: ClassVar[bool] = False
@@ -50,7 +50,7 @@ class Backend:
         return ChunkedHead(device.chunk_logits(), self.compiled)
 
     def head_bytes(self, device: Device, logits: int, trained: bool) -> float:
-        """The most that the head holds for a pass that has this many logits."""
+        """The most that the LM head holds for a micro-batch with this many logits."""
         if self.tiles_head and device.kind == "cpu":
             return min(tiled_head.KEPT_LOGITS, logits) * device.dtype.itemsize
         chunk, width = min(logits, device.chunk_logits()), device.dtype.itemsize

@@ -16,7 +16,7 @@ _SHARED = 6
 
 
 def refuse_unless_causal(network: Network, sample: Sequence[Example]) -> None:
-    """Call it while the network is still the stock model. One that reads ahead would learn to copy."""
+    """Call it while the network is still on padded rows. A model that sees ahead would learn to copy."""
     if not isinstance(network, CausalNetwork):
         return
     name = type(network.stock).__name__
@@ -33,12 +33,12 @@ def refuse_unless_causal(network: Network, sample: Sequence[Example]) -> None:
         if isinstance(error, TuneryError) or is_out_of_memory(error):
             raise
         raise ModelError(
-            f"model: {name} fails on plain rows of tokens ({in_brief(error)}). Choose another model."
+            f"model: {name} fails on plain token ids ({in_brief(error)}). Choose another model."
         ) from error
     if ahead:
         raise ModelError(
             f"model: {name} is not causal: its predictions change with later tokens, so it would learn to "
-            "read its answers. Choose a decoder, or for an encoder, --method mlm or classify."
+            "copy its labels. Choose a decoder, or for an encoder, --method mlm or classify."
         )
 
 

@@ -21,7 +21,7 @@ from tunery.models.networks.network import Network
 
 
 def group_experts(network: Network, guard: Guard) -> str | None:
-    """Install the forward passes for good, or return why not."""
+    """Install the forward passes permanently, or return why not."""
     forwards = grouped_forwards(network.model)
     if forwards and (found := guard.verdict(partial(_objection, network, forwards, guard.probe(0)[:1]))):
         return found.reason

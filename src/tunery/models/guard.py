@@ -45,18 +45,18 @@ class _Trial(NamedTuple):
 
 
 class Guard:
-    """Compares backends with the stock model. Several processes share each verdict, to take one backend."""
+    """Compares backends with the standard implementation. Ranks share each verdict, to take one backend."""
 
     def __init__(self, network: Network, weights: Weights, sample: Sequence[Example], long: bool) -> None:
         self.network, self.weights, self.sample = network, weights, sample
         limit = getattr(network.stock.config.get_text_config(), "max_position_embeddings", None) or 0
-        limit = network.rope.limit or limit  # a rescaled pass would go past the graphs that it is to check
+        limit = network.rope.limit or limit  # a rescaled batch would bypass the graphs that it is to check
         self.scale = 1 if not long else _LONG if limit <= 0 else min(_LONG, max(1, (limit - 2) // 14))
         self._expected: dict[int, _Trial] = {}
         self._expected_with_image: torch.Tensor | None = None
 
     def objection(self, backend: Backend) -> str | None:
-        # In 16 bits, rounding now and then spoils a gradient. A fault spoils it on other tokens too.
+        # In 16 bits, rounding now and then ruins a gradient. A bug ruins it on other tokens too.
         for attempt in range(1 if self.network.device.precision == "fp32" else 3):
             if attempt not in self._expected:
                 with self.network.taking(PADDED):
@@ -74,7 +74,7 @@ class Guard:
         network, vision = self.network, self.network.vision
         assert vision and vision.sample is not None
         if vision.two_way and backend.packed and not isinstance(backend, Blockwise):
-            return Objection("an image's tokens see each other")
+            return Objection("attention is bidirectional within an image")
         rows = [np.concatenate([vision.sample, example.parts[0].ids[1:9]]) for example in self.probe(0)[:2]]
         probe = [example_of(ids, len(vision.sample)) for ids in rows]
 
@@ -88,13 +88,13 @@ class Guard:
         return disagreement(network, {"after an image, its loss": error})
 
     def neighbours(self) -> Objection | None:
-        """Whether the stock model gives a padded batch other results than its examples one at a time."""
+        """Whether a padded batch gives other results than its examples do one at a time."""
         network, probe = self.network, self.probe(0)
         with torch.no_grad(), network.without_dropout() if network.dropout else nullcontext():
             together, *apart = map(network.probed, (probe, *zip(probe)))
         error = _relative([torch.cat(apart)], [together])
         if error > TOLERANCE[network.device.precision][0]:
-            return Objection(f"its loss changes by {error:.2g} beside others")
+            return Objection(f"its loss changes by {error:.2g} in a batch with other examples")
         return None
 
     def verdict(self, check: Callable[[], Objection | None]) -> Objection | None:
@@ -108,7 +108,7 @@ class Guard:
         return next(filter(None, self.network.device.team.gather(found)), None)
 
     def warm_up(self, backend: Backend, tokens: int) -> None:
-        """A pass as in training, of about `tokens`: the compiler tunes its kernels to the first size."""
+        """A training micro-batch of about `tokens`: the compiler tunes its kernels to the first size."""
         count = -(-tokens // (46 * self.scale))
         examples = [example for number in range(count) for example in self.probe(number)]
         self.network.checkpoint_layers(len(self.network.blocks))
@@ -121,7 +121,7 @@ class Guard:
     def probe(self, number: int) -> list[Example]:
         """A few sequences, the last three of which branch from one prefix.
 
-        They are cut from the data and open as it does: on random tokens, a real model's 16-bit gradient can
+        They come from the data and start as it does: on random tokens, a real model's 16-bit gradient can
         be off by several times its size.
         """
         rows = [self.sample[(number + at) % len(self.sample)].parts[0].ids for at in range(self.scale)]

@@ -1,4 +1,4 @@
-"""A model that runs without weights, so that what a pass keeps can be seen at any size in a moment.
+"""A model that runs without weights, so that its saved activations can be measured quickly at any size.
 
 Each weight is one number, spread over the weight's shape. An operator that reads one is not run: its result
 is ones of the right shape. All else is real, so code that routes or branches on values still works.

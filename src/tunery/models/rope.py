@@ -1,7 +1,7 @@
 """Rotary embeddings that depend on a sequence's length: LongRoPE and dynamic NTK scaling.
 
-`transformers` takes the longest position in a pass for the length of all its sequences. Here the model's own
-rotary layer runs once for each scale in the pass, and each token gets the angles of its own sequence.
+`transformers` takes the longest position in a batch for the length of all its sequences. Here the model's own
+rotary layer runs once for each scale in the batch, and each token gets the angles of its own sequence.
 """
 
 from collections.abc import Iterator, Sequence

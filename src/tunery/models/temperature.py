@@ -1,6 +1,6 @@
 """Llama 4's attention temperature: layers without rotary embeddings sharpen the queries of late tokens.
 
-The stock layer counts a token's place in the row. Without padding that is switched off, and our attention
+`transformers` counts a token's place in the row. Without padding that is switched off, and our attention
 scales each query by its depth. It starts thousands of tokens in, where the guard would never see it.
 """
 

@@ -1,4 +1,4 @@
-"""Layers that break the laws in training mode, and so train in evaluation mode.
+"""Layers that train in evaluation mode, as their training mode makes results depend on the micro-batch.
 
 Some draw random numbers that no dropout rate stands for: Mixtral's jitter, PhiMoE's sampling of experts.
 No setting is changed to stop them, as PhiMoE's `router_jitter_noise` also decides the routing at inference.
@@ -21,7 +21,7 @@ def steady(network: Network, probe: Sequence[Example], dropout: float | None) ->
     if pooling := list(filter(_pools_examples, network.model.modules())):
         network.in_eval_mode += pooling
         network.train()
-        notice(f"Keeping {_kinds(pooling)} in evaluation mode, or the examples of a pass would be mixed.")
+        notice(f"Keeping {_kinds(pooling)} in evaluation mode, or a micro-batch's examples would mix.")
     if dropout != 0 and has_dropout(network.model, adapters=False):
         return
     # Twice, as a first pass may build layers, with random weights.
@@ -34,13 +34,13 @@ def steady(network: Network, probe: Sequence[Example], dropout: float | None) ->
     if stubborn:
         network.dropout = True
         warn(
-            f"Nothing turns off the random numbers in {_kinds(stubborn)}, so runs that are cut into passes "
-            "differently agree in distribution only."
+            f"Nothing turns off the random numbers in {_kinds(stubborn)}, so runs with different "
+            "micro-batches agree in distribution only."
         )
 
 
 def _pools_examples(layer: nn.Module) -> bool:
-    """Batch norms, and NLLB-MoE's routers, whose experts are full only in passes larger than a probe."""
+    """Batch norms, and NLLB-MoE's routers, whose experts are full only in batches larger than a probe."""
     limited = vars(layer).get("moe_eval_capacity_token_fraction", 0) > 0
     return limited or isinstance(layer, nn.modules.batchnorm._BatchNorm)
 
@@ -50,7 +50,7 @@ def _kinds(layers: Sequence[nn.Module]) -> str:
 
 
 def _noisy_layers(network: Network, examples: Sequence[Example]) -> list[nn.Module]:
-    """The layers whose own code draws random numbers in a pass. An adapter's dropout was asked for."""
+    """The layers whose own code draws random numbers. An adapter's dropout was asked for."""
     running: list[nn.Module] = []
     noisy: dict[nn.Module, None] = {}
     state = network.device.random_state()

@@ -1,4 +1,4 @@
-"""A fixed cache of keys and values, and attention that reads it with one call of a fused kernel.
+"""A static KV cache, and attention that reads it with one call of a fused kernel.
 
 Each layer has one buffer of places. A prompt lies in it once, for all its rows, and each slot has a stretch
 for the tokens that its row adds. A query attends to the two apart, and the results are weighed together.

@@ -28,7 +28,7 @@ class Request:
     """Whose turn this is, where the rules have memories."""
 
     def uniforms(self) -> NDArray[np.float32]:
-        """One for each token. They are the row's own, so no other row can change its answer."""
+        """One for each token. They are the row's own, so no other row can change its completion."""
         return np.random.default_rng(self.seed).random(self.drawn + self.room, np.float32)[self.drawn :]
 
 
@@ -58,5 +58,5 @@ class Generator(Protocol):
     """How many rows it decodes at a time. It lowers this to what it uses, and so may its caller."""
 
     def generate(self, requests: Sequence[Request]) -> Iterator[tuple[Request, Sample]]:
-        """The answers, as they end. The requests are sorted by prompt."""
+        """The completions, as they end. The requests are sorted by prompt."""
         ...

@@ -1,4 +1,4 @@
-"""The start-up check of decoding with a fixed cache."""
+"""The start-up check of decoding with a static KV cache."""
 
 from collections.abc import Sequence
 
@@ -16,7 +16,7 @@ _TOKENS = 6
 
 
 def decoding_objection(network: Network, probe: Sequence[Example]) -> Objection | None:
-    """Sample a few tokens for two rows of each prompt, and have the stock model score them."""
+    """Sample a few tokens for two rows of each prompt, and score them on padded rows."""
     assert isinstance(network, LanguageNetwork)
     prompts = [example.parts[0].ids[: -_TOKENS + 1] for example in probe] * 2
     found = sample(
@@ -29,4 +29,4 @@ def decoding_objection(network: Network, probe: Sequence[Example]) -> Objection 
     gap = np.abs(np.concatenate([answer.logprobs for answer in found]) - expected).mean()
     if gap <= TOLERANCE[network.device.precision][1]:
         return None
-    return Objection(f"its log-probabilities differ from the stock model's by {gap:.2g}")
+    return Objection(f"its log-probabilities differ from the standard implementation's by {gap:.2g}")

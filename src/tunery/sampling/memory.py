@@ -1,7 +1,7 @@
-"""The keys, values and states of each episode's tokens so far, so that its next turn reads only what is new.
+"""The KV cache and recurrent states of each episode, so that its next turn reads only what is new.
 
 Each layer has one pool of places, and an episode's past is a list of them. Episodes that start alike share
-places. A decoder copies a turn's prompt from the pool, and gives back what its answer added.
+places. A decoder copies a turn's prompt from the pool, and gives back what its completion added.
 """
 
 from collections.abc import Iterable, Iterator, Sequence
@@ -100,7 +100,7 @@ class Memory:
     def _read(
         self, prompts: Sequence[Ids], known: Sequence[Past], before: list[Past], held: list[Past]
     ) -> tuple[list[Past], Tensor]:
-        """One pass, in which a prompt may also go on from the one before it."""
+        """One pass, in which a prompt may also extend the one before it."""
         shared = [0] * len(prompts)
         if not self.network.mixers:
             earlier = [before[0].ids if before else _NOTHING.ids, *prompts[:-1]]

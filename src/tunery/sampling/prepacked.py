@@ -14,7 +14,7 @@ from torch import nn
 from transformers.pytorch_utils import Conv1D
 
 _MOST_BYTES = 2**30
-"""The copies take the room that training's activations have left."""
+"""The copies take the memory that activations use during training."""
 _FEWEST_WEIGHTS = 2**16
 _TYPICAL_ROWS = 32
 

@@ -1,4 +1,4 @@
-"""A pass over only the new tokens of some sequences: attention to their pasts, and states that go on."""
+"""Prefilling only the new tokens of some sequences, which attend to their pasts and continue their states."""
 
 from collections.abc import Callable, Sequence
 
@@ -78,7 +78,7 @@ class Blocks:
 
 
 class Continuing:
-    """A `Walk` over sequences that lie side by side. Each goes on from its states, or from none."""
+    """A `Walk` over sequences that lie side by side. Each continues from its states, or from none."""
 
     def __init__(self, network: Network, new: Sequence[Ids], states: Sequence[Sequence[Tensor]]) -> None:
         self._batch = prompt_batch(network, new, share=False)

@@ -1,4 +1,4 @@
-"""Decoding a turn of episodes: its prompts come from a `Memory`, and its answers go back there."""
+"""Decoding a turn of episodes: its prompts come from a `Memory`, and its completions go back there."""
 
 from collections.abc import Sequence
 

@@ -1,4 +1,4 @@
-"""The one way to sample: prompts in, answers out, on the generator that suits the network."""
+"""The one way to sample: prompts in, completions out, on the generator that suits the network."""
 
 from collections.abc import Callable, Collection, Iterator, Sequence
 from contextlib import ExitStack, contextmanager
@@ -50,7 +50,7 @@ def sample(
 def answer_requests(
     network: Network, rules: Rules, requests: Sequence[Request], ended: Ended = lambda *_: None
 ) -> list[Sample]:
-    """`ended` is told of each answer as early as can be, while other rows still decode."""
+    """`ended` is called with each completion as early as possible, while other rows still decode."""
     with torch.no_grad(), ExitStack() as stack:
         for each in rules.networks(network):
             stack.enter_context(each.without_dropout())
@@ -114,7 +114,7 @@ def _generate(
         network.device.release_memory()  # outside the handler, whose traceback holds the tensors
         generator.rows //= 2
         if not generator.rows:
-            raise TrainingError("Out of memory while generating one answer. Lower --max-new-tokens.")
+            raise TrainingError("Out of memory while generating one completion. Lower --max-new-tokens.")
     return [answers[request] for request in requests]
 
 
@@ -126,14 +126,14 @@ def _room(network: Network, prompt: Ids, max_new_tokens: int) -> int:
 
 
 def stop_tokens(model: PreTrainedModel, tokenizer: Tokenizer) -> set[int]:
-    """Where a model that its method has configured ends an answer."""
+    """Where a model that its method has configured ends a completion."""
     return {*eos_ids(model), tokenizer.eos_token_id} - {None}
 
 
 def answer_text(tokenizer: Tokenizer, found: Sample, continuing: Ids | None = None) -> str:
     """Special tokens stay, as tool calls and reasoning are marked with them; only the framing goes.
 
-    Outer blanks go too, unless the answer is `continuing` a prompt: then the two together are the text.
+    Outer blanks go too, unless the completion is `continuing` a prompt: then the two form one text.
     """
     framing = {tokenizer.bos_token_id, tokenizer.pad_token_id}
     ids = [token for token in found.ids[: -1 if found.stopped else None].tolist() if token not in framing]

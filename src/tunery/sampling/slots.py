@@ -1,7 +1,7 @@
 """Decoding for a GPU: a fixed number of slots, in which a row that ends gives its place to one that waits.
 
 A step keeps its whole state on the device and has one shape, so it is captured once and then replayed. The
-host looks every few steps, to collect answers and to seat more rows.
+host looks every few steps, to collect completions and to seat more rows.
 """
 
 from collections import deque
@@ -89,7 +89,7 @@ class Slots:
     def _remember(self, cache: Cache, start: int, request: Request, found: Sample) -> None:
         """Give back the keys that the row wrote after `start`, where a slot writes once its row has ended.
 
-        Not where layers carry state: a slot's has run on since then, so the answer is read again.
+        Not where layers carry state: a slot's has run on since then, so the completion is read again.
         """
         memory = self.rules.memories.get(cache.network)
         if memory and not cache.network.mixers:

@@ -1,4 +1,4 @@
-"""Decoding with the stock model and its own cache: recurrent models, encoder-decoders and padded runs."""
+"""Decoding with `transformers`' own code and KV cache: recurrent models, encoder-decoders, padded runs."""
 
 import inspect
 from collections.abc import Sequence
@@ -46,7 +46,7 @@ class StockDecoder:
         config = self.model.config
         ids = np.zeros((2, len(prompts), max(map(len, prompts))), np.int64)
         for row, prompt in enumerate(prompts):
-            # A decoder goes on from the last column, so its padding is on the left.
+            # A decoder continues from the last column, so its padding is on the left.
             where = slice(len(prompt)) if config.is_encoder_decoder else slice(-len(prompt), None)
             ids[0, row, where], ids[1, row, where] = prompt, 1
         self.ids, self.mask = network.device.put(torch.from_numpy(ids))

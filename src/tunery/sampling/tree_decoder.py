@@ -1,4 +1,4 @@
-"""Decoding in plain matmuls, with a cache of keys and values that grows.
+"""Decoding in plain matmuls, with a KV cache that grows.
 
 The prompts are read as a prefix tree, and each distinct prompt's keys are kept once, for all its rows.
 A row's own keys are written in place into a second buffer, and one softmax spans the two.

@@ -32,7 +32,7 @@ class Decoder(Protocol):
     """[rows, vocabulary]: of each row's next token."""
 
     def advance(self, keep: Indices, tokens: torch.Tensor) -> None:
-        """Go on with the rows `keep`, in that order, each followed by its token."""
+        """Continue the rows `keep`, in that order, each followed by its token."""
         ...
 
 

@@ -236,6 +236,6 @@ def test_a_bin_file_gives_tensors_and_runs_no_code(tiny, tmp_path):
     expected = save_adapter(load(tiny()), tmp_path, saving={"safe_serialization": False})
     assert_gives(merged(tmp_path), expected)
     torch.save({"weight": Touch(tmp_path / "ran")}, tmp_path / "adapter_model.bin")
-    with pytest.raises(ModelError, match="not a file of tensors alone"):
+    with pytest.raises(ModelError, match="holds more than tensors"):
         merged(tmp_path)
     assert not (tmp_path / "ran").exists()

@@ -32,7 +32,7 @@ def cause(model, job, capfd):
 
 
 def test_a_misspelt_name(hub, job, capfd):
-    assert "no model on the hub. Check the name" in cause("org/mispelt", job, capfd)
+    assert "or a model on the hub. Check the name" in cause("org/mispelt", job, capfd)
 
 
 def test_a_gated_model(hub, job, capfd):

@@ -116,7 +116,7 @@ def test_a_pinned_commit_outlives_its_repository(hub):
     load_model(locate("org/base"), AutoModelForCausalLM)
     hub.models.clear()
     load_model(locate("org/base", COMMIT), AutoModelForCausalLM)
-    with pytest.raises(ModelError, match="no model on the hub"):
+    with pytest.raises(ModelError, match="or a model on the hub"):
         locate("org/base")
 
 

@@ -1,4 +1,4 @@
-"""Activation checkpointing: a block keeps only its input, on the device or in the host's memory."""
+"""Gradient checkpointing: a block keeps only its input, on the device or offloaded to the host."""
 
 from collections.abc import Callable
 from contextlib import nullcontext

@@ -108,5 +108,5 @@ class CompiledBlocks:
             eager()  # an error that is not the compiler's comes again here
             reason = in_brief(failure)
         self.for_training_only = True
-        notice(f"Passes without a gradient are not compiled, which costs speed: {reason}.")
+        notice(f"Inference is not compiled, which costs speed: {reason}.")
         return eager()

@@ -103,7 +103,7 @@ class DivergenceHead:
         return max(1, self._piece // logits.shape[1])
 
     def most_bytes(self, logits: int, trained: bool) -> float:
-        """The most that it holds for a pass in which the student has this many logits."""
+        """The most that it holds for a micro-batch in which the student has this many logits."""
         chunk = min(logits, self._chunk)
         kept = trained * min(logits, KEPT_CHUNKS * chunk)
         return (3 * chunk + kept) * self._width + 4 * _TEMPORARIES * min(logits, self._piece)

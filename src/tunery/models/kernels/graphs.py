@@ -18,7 +18,7 @@ from tunery.models.kernels.varlen import Shape, VarlenLayout
 from tunery.models.weights.masters import Weights, holding
 
 MOST_SHAPES = 32
-"""Passes of any further shape are launched kernel by kernel."""
+"""Micro-batches of any further shape are launched kernel by kernel."""
 
 Body = Callable[[Tensor, Tensor, VarlenLayout], Tensor]
 """From ids, depths and their layout to hidden states."""
@@ -71,7 +71,7 @@ class PassGraphs:
                 if not self.checked or is_out_of_memory(error):
                     raise
                 self._most = 0
-                notice(f"Going on without more CUDA graphs, which costs speed: {in_brief(error)}.")
+                notice(f"Continuing without more CUDA graphs, which costs speed: {in_brief(error)}.")
         return self.passes.get(key)
 
     def _record(self, body: Body, inputs: list[Tensor], layout: VarlenLayout) -> _Pass:
@@ -111,7 +111,7 @@ class _Replay(torch.autograd.Function):
     def backward(ctx: Any, grad: Tensor) -> tuple[None, None, None]:
         if ctx.graphs.latest is not ctx.turn:
             raise RuntimeError(
-                "A captured pass has lost its activations: it must go backward first, and once."
+                "A CUDA graph's activations are gone: call backward once, before the next forward."
             )
         ctx.graphs.latest = None
         ctx.recorded.grad.copy_(grad)

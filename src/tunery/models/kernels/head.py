@@ -1,8 +1,8 @@
 """Log-probabilities straight from hidden states: chunks of tokens, each against the whole vocabulary.
 
-The slope of a log-probability at its logits needs nothing from the backward pass but a factor. So it is
-found with the loss, in the logits' place, and the backward pass is matmuls alone. A frozen head keeps nothing
-of that size: it takes the slope on to the hidden states at once.
+A log-probability's gradient at its logits, its slope, needs only a factor from the backward pass. So it is
+computed with the loss, in the logits' place, and the backward pass is matmuls alone. A frozen LM head keeps
+nothing of that size: it projects the slope onto the hidden states at once.
 """
 
 from collections.abc import Callable

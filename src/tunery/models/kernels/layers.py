@@ -101,7 +101,7 @@ def _normalize(states: Tensor, weight: Tensor, epsilon: float) -> tuple[Tensor, 
 
 
 class _RmsNorm(torch.autograd.Function):
-    """Keeps its input alone, where the stock layer also keeps two float32 tensors of that size."""
+    """Keeps its input alone, where the standard layer also keeps two float32 tensors of that size."""
 
     @staticmethod
     def forward(ctx: Any, states: Tensor, weight: Tensor, epsilon: float) -> Tensor:

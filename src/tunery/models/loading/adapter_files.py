@@ -39,7 +39,7 @@ def read_config(adapter: ModelRef) -> Any:
         if kind is None or issubclass(kind, peft.PromptLearningConfig) or saved["peft_type"] in _NO_MERGE:
             raise ModelError(
                 f"The adapter {adapter.name} has the peft_type {saved.get('peft_type')}, which cannot be "
-                "merged into a model's weights. Give a LoRA adapter, or its base."
+                "merged into a model's weights. Give a LoRA adapter, or its base model."
             )
         known = {field.name for field in fields(kind)}
         if unknown := [key for key, value in saved.items() if value and key not in known]:
@@ -49,13 +49,13 @@ def read_config(adapter: ModelRef) -> Any:
             )
         if refused := [key for key in _REFUSED if saved.get(key)]:
             raise ModelError(
-                f"The adapter {adapter.name} sets {refused[0]}, so it is more than a change to its base's "
+                f"The adapter {adapter.name} sets {refused[0]}, so it cannot be merged into its base model's "
                 "weights. Give a whole model, or a plain LoRA adapter."
             )
         if _CHANGED_BASE.match(start := str(saved.get("init_lora_weights"))):
             raise ModelError(
-                f"The adapter {adapter.name} began with {start}, which changed its base in a way that cannot "
-                "be repeated. Save it with PEFT's path_initial_model_for_weight_conversion, or merged."
+                f"The adapter {adapter.name} was initialized with {start}, which changed its base model "
+                "irreproducibly. Save it with PEFT's path_initial_model_for_weight_conversion, or merged."
             )
         _refuse_another_model(adapter)
         return kind.from_pretrained(str(file.parent))
@@ -82,7 +82,7 @@ def _refuse_another_model(adapter: ModelRef) -> None:
 def weights_file(adapter: ModelRef) -> Path:
     if file := adapter.file(WEIGHTS) or adapter.file("adapter_model.bin"):
         return file
-    raise ModelError(f"The adapter {adapter.name} lacks {WEIGHTS}. Get all of its files.")
+    raise ModelError(f"The adapter {adapter.name} lacks {WEIGHTS}. Download all of its files.")
 
 
 def read_weights(adapter: ModelRef) -> Tensors:
@@ -96,6 +96,6 @@ def read_weights(adapter: ModelRef) -> Tensors:
             found = None
     if not isinstance(found, dict) or not all(isinstance(value, torch.Tensor) for value in found.values()):
         raise ModelError(
-            f"{file} is not a file of tensors alone, and loading more could run code. Ask for {WEIGHTS}."
+            f"{file} holds more than tensors, and unpickling it could run code. Get {WEIGHTS} instead."
         )
     return {name: value.detach().contiguous().clone() for name, value in found.items()}

@@ -63,7 +63,7 @@ def retarget(config: "PeftConfig", weights: Tensors, names: Names) -> None:
     layers = dict(names.layer(key.removeprefix(PREFIX)) for key in weights)
     if all(theirs == ours for theirs, ours in layers.items()):
         return
-    # In full, as a short name such as q_proj may also reach a vision tower that the adapter never saw.
+    # In full, as a short name such as q_proj may also match a vision encoder that the adapter never saw.
     every = config.target_modules == "all-linear"
     layers = {old: new for old, new in layers.items() if every or check_target_module_exists(config, old)}
     config.target_modules = set(layers.values())

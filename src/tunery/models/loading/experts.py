@@ -1,4 +1,4 @@
-"""Aiming LoRA at fused experts, which are stacks of matrices in one parameter and no linear layers."""
+"""Applying LoRA to fused experts, which are stacks of matrices in one parameter and no linear layers."""
 
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
@@ -89,7 +89,7 @@ def _aim(model: PreTrainedModel, config: peft.LoraConfig) -> None:
                 f"lora.dora: PEFT has no DoRA for fused experts, and lora.targets names {chosen[0]}. "
                 "Leave out lora.dora, or name only other layers."
             )
-        warn("The experts get no adapter, as PEFT has no DoRA for them. Plain LoRA reaches them.")
+        warn("The experts get no adapter, as PEFT has no DoRA for them. Plain LoRA adapts them.")
         chosen = []
     _note_halves(chosen, targets)
 

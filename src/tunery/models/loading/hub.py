@@ -28,12 +28,12 @@ def pin(name: str, revision: str | None) -> Pinned:
     except Exception as error:  # the HTTP client has its own kinds
         trouble = outage(error)
         if trouble is None and revision and re.fullmatch("[0-9a-f]{40}", revision):
-            return Pinned(revision)  # a run goes on from the cache after its base has left the hub
+            return Pinned(revision)  # a run resumes from the cache after its base has left the hub
         if trouble is None:
             raise
         if (cached := _cached(name, revision)) is None:
             raise ModelError(
-                f"Cannot load {name}: it is no folder here and not in the cache, and {trouble}. "
+                f"Cannot load {name}: it is not a local folder and not in the cache, and {trouble}. "
                 "Check the name, or try again later."
             ) from error
     if not constants.is_offline_mode():

@@ -56,8 +56,8 @@ class ModelRef:
             problem = "holds another model than the one" if Path(self.name).is_dir() else "was the model"
             raise ModelError(
                 f"model: {self.name} {problem} that training started from, which is needed. Put that back, "
-                "or name its new place with `tunery resume|eval|export RUN --model FOLDER`. "
-                "If it was the model of a run that has gone on since, export that run's checkpoint of then."
+                "or give its new path with `tunery resume|eval|export RUN --model FOLDER`. "
+                "If it was the model of a run that has since resumed, export that run's earlier checkpoint."
             )
 
     @property
@@ -125,7 +125,7 @@ def base_digest(adapter: Path) -> str | None:
 
 @contextmanager
 def explained(name: str) -> Iterator[None]:
-    """Turn a failure to load `name` into its cause, and keep the library's own chatter down."""
+    """Turn a failure to load `name` into its cause, and silence the library's own logging."""
     if "TRANSFORMERS_VERBOSITY" not in os.environ:
         transformers.logging.set_verbosity_error()
         logging.getLogger("bitsandbytes").setLevel(logging.ERROR)  # peft imports it, used or not
@@ -149,13 +149,13 @@ def _cause(error: BaseException) -> str:
             return "the hub has no such revision of it. Check --revision."
         if isinstance(link, hub_errors.HfHubHTTPError) and link.response.status_code in (401, 403, 404):
             return (
-                "it is no folder here and no model on the hub. Check the name; a private one needs a login."
+                "it is not a local folder or a model on the hub. Check the name, or log in if it is private."
             )
         if isinstance(link, hub_errors.HfHubHTTPError) and (trouble := outage(link)):
             return f"the cache lacks some of its files, and {trouble}. Try again later."
         link = link.__cause__ or link.__context__
     if isinstance(error, hub_errors.RevisionResolutionError | hub_errors.LocalEntryNotFoundError):
-        return "it is no folder here and not in the cache, and the hub cannot be reached."
+        return "it is not a local folder and not in the cache, and the hub cannot be reached."
     if re.search(r"(?is)no (such )?file.*models--.*snapshots", str(error)):
         return "the cache lacks some of its files. Try again when the hub can be reached."
     if isinstance(error, ImportError) and (fix := re.search(r"`pip install [^`]+`", str(error))):
@@ -163,7 +163,7 @@ def _cause(error: BaseException) -> str:
     if "Unrecognized configuration class" in str(error) and "SequenceClassification" in str(error):
         return "transformers has no classifier for this kind of model. Choose another for this method."
     if "trust_remote_code" in str(error):
-        return "it runs code of its own. Read that code, then allow it with --trust-remote-code."
+        return "it needs remote code. Read that code, then allow it with --trust-remote-code."
     if "ignore_mismatched_sizes" in str(error):
         return "its weights do not have the shapes that its config.json describes."
     return str(error).strip().partition("\n")[0] or type(error).__name__

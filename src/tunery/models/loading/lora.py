@@ -88,7 +88,7 @@ def _refuse_rows_of_zeros(model: PreTrainedModel) -> None:
     for name, lengths in model.named_parameters():
         if "lora_magnitude_vector" in name and not (lengths.is_meta or lengths.all()):
             raise SettingError(
-                f"lora.dora: {name.partition('.lora_')[0]} has a row of zeros, whose length DoRA would "
+                f"lora.dora: {name.partition('.lora_')[0]} has a row of zeros, whose norm DoRA would "
                 "divide by. Leave out lora.dora, or name other layers with --lora.targets."
             )
 

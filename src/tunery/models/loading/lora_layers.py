@@ -1,4 +1,4 @@
-"""Which layers a new LoRA adapter reaches, which train in full or by row, and which it must leave alone."""
+"""Which layers a new LoRA adapter targets, which train in full or by row, and which it must leave alone."""
 
 from collections.abc import Iterable
 from typing import Any, NamedTuple

@@ -213,7 +213,7 @@ def _check_loaded(ref: ModelRef, found: dict[str, Any], is_quantized: bool) -> N
             f"{ref.name} holds quantized weights, such as {scales[0]}, but its config.json has no "
             f"quantization_config that says how to read them. {quantized.ORIGINAL}."
         )
-    # A new head is expected. Anything else that `transformers` makes up spoils the model without a sign.
+    # A new head is expected. Any other weight that `transformers` initializes silently ruins the model.
     if lacking := sorted(key for key in found["missing_keys"] if _NO_NEW_HEAD.search(key)):
         if is_quantized:
             raise ModelError(
@@ -222,7 +222,7 @@ def _check_loaded(ref: ModelRef, found: dict[str, Any], is_quantized: bool) -> N
             )
         warn(
             f"{ref.name} lacks {len(lacking)} of the weights that its config.json describes, such as "
-            f"{lacking[0]}. They start at random, so check that the files are complete and belong together."
+            f"{lacking[0]}. They are randomly initialized. Check that the files are complete and match."
         )
 
 

@@ -146,7 +146,7 @@ def _read_bnb4(stored: Stored, settings: dict[str, Any]) -> _Weights:
 
 
 def _read_bnb8(stored: Stored, settings: dict[str, Any]) -> _Weights:
-    # Its own layers also round activations, by the outliers of the whole batch, which would break the laws.
+    # Its own layers quantize activations by the batch's outliers, so results would depend on the micro-batch.
     def weight(values: Tensor, largest: Tensor) -> Tensor:
         return values[...] * (largest[...].float()[:, None] / 127)
 

@@ -1,4 +1,4 @@
-"""Building a model that no process has room for, with the code that builds any other.
+"""Building a model that fits in no single process, with the code that builds any other.
 
 Every process runs the same loading, resizing and merging, so the values are those that one process gets.
 But only the last few matrices that were used are whole. Of any other, a process keeps its share of the

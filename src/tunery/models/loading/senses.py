@@ -40,7 +40,7 @@ def sense_layers(model: nn.Module) -> set[nn.Module]:
 
 
 def projectors(model: nn.Module) -> dict[str, nn.Module]:
-    """The layers that turn the tower's output into embeddings. Qwen's lie inside its tower."""
+    """The layers that turn the vision encoder's output into embeddings. Qwen's lie inside the encoder."""
     return {
         name: layer
         for path, sense in other_senses(model).items()
@@ -68,7 +68,7 @@ def resting(model: nn.Module, sight: Sight) -> dict[str, nn.Module]:
 def spare_other_senses(
     model: nn.Module, config: "LoraConfig", saved: dict[str, Any] | None, sight: Sight
 ) -> None:
-    """Keep an adapter's `config` off the layers that rest, unless it goes on from one that is `saved`.
+    """Keep an adapter's `config` off the frozen layers, unless it resumes from a `saved` one.
 
     They are often named as the language model's, and Gemma 4's cannot take an adapter.
     """
@@ -95,5 +95,5 @@ def _warn_of_idle_names(model: nn.Module, config: "LoraConfig", sight: Sight) ->
             if found and found <= idle:
                 warn(
                     f"lora.{setting}: '{wanted}' does nothing, as it names only image or audio layers that "
-                    "are frozen. A vision tower trains on rows with images, under --train-vision."
+                    "are frozen. To train the vision encoder, give rows with images and --train-vision."
                 )

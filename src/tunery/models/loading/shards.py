@@ -11,7 +11,7 @@ from tunery.models.loading.scattering import Scattering
 
 
 class Shards:
-    """Each run of `count` ranks holds a copy. Launchers number a machine's processes in such a run."""
+    """Each `count` consecutive ranks hold a copy. Launchers number a node's processes consecutively."""
 
     def __init__(self, device: Device, count: int) -> None:
         self.count, copies = count, device.team.size // count

@@ -38,7 +38,7 @@ def stored_tensors(ref: ModelRef) -> Stored:
     stored: Stored = {}
     for name in names:
         if (file := ref.file(name)) is None:
-            raise FileNotFoundError(f"it lacks {name}. Get all of its files.")
+            raise FileNotFoundError(f"it lacks {name}. Download all of its files.")
         opened = safe_open(file, "pt", backend="pread")
         stored |= {key: _Unread(opened.get_slice(key)) for key in opened.keys()}  # noqa: SIM118
     return stored

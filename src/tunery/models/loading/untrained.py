@@ -12,7 +12,7 @@ _SAMPLED_ROWS = 4096
 def untrained_tokens(model: PreTrainedModel, used: set[int], added: Collection[int]) -> list[int]:
     """Those of `used` whose rows are next to zero, or the same as another `added` token's.
 
-    No adapter can tell such tokens apart, or make the model write one.
+    No adapter can tell such tokens apart, or make the model generate one.
     """
     found: set[int] = set()
     for layer in filter(None, (model.get_input_embeddings(), model.get_output_embeddings())):

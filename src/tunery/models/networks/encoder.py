@@ -71,7 +71,7 @@ class MaskedNetwork(LanguageNetwork):
         return model
 
     def predict(self, batch: Batch) -> Predictions:
-        """What the model says at each target's own position. `hidden` is empty, as nothing reads it."""
+        """The model's predictions at each target's own position. `hidden` is empty, as nothing reads it."""
         places = batch.at_targets([branch.places for branch in batch.branches])
         logits = encode(self, batch, lambda states: states.index_select(0, places)[None])
         logits = logits[0] if self.backend.packed else logits[batch.padded_places()]

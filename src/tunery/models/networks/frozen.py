@@ -56,7 +56,7 @@ def load_frozen(
 
 
 def _lend_images(policy: Network, reference: Network) -> None:
-    """While the policy's tower is frozen, the two share its cache."""
+    """While the policy's vision encoder is frozen, the two share its cache."""
     if vision := policy.vision:
         own = vision.features
         cache = own.cache or TowerCache(own.room)
@@ -91,7 +91,7 @@ class Reference:
 
     @contextmanager
     def _without_adapter(self) -> Iterator[None]:
-        # PEFT's own switch also sets requires_grad, which would thaw frozen weights and upset FSDP.
+        # PEFT's own switch also sets requires_grad, which would unfreeze frozen weights and upset FSDP.
         for module in self._adapters:
             module._disable_adapters = True  # type: ignore[assignment]
         try:

@@ -1,4 +1,4 @@
-"""Networks whose output head we run ourselves: at targets only, and fused with the loss where it allows."""
+"""Networks whose LM head we run ourselves: at targets only, and fused with the loss where it allows."""
 
 from collections.abc import Callable
 from functools import cached_property, partial
@@ -17,7 +17,7 @@ _CAPS = "final_logit_softcapping", "logits_soft_cap", "output_logit_soft_cap"
 
 class HeadedNetwork(LanguageNetwork):
     def run_padded(self, batch: Batch) -> Any:
-        """The whole stock model's output."""
+        """The output of the whole `transformers` model."""
         raise NotImplementedError
 
     def predict_padded(self, batch: Batch) -> tuple[Predictions, Any]:
@@ -67,7 +67,7 @@ class HeadedNetwork(LanguageNetwork):
 
     @torch.no_grad()
     def check_head(self, batch: Batch) -> None:
-        """Raise unless all that the stock model does to its head's output is `squash`.
+        """Raise unless all that the model does to its LM head's output is `squash`.
 
         The head's output is replaced with a wide ramp: a soft cap hardly changes the guard's own losses.
         """
@@ -81,7 +81,7 @@ class HeadedNetwork(LanguageNetwork):
         with (self.stock.get_output_embeddings() or nn.Identity()).register_forward_hook(ramp):
             found = self.run_padded(batch).logits
         if len(ramps) != 1:
-            raise NotImplementedError("the model's logits do not come from one output layer")
+            raise NotImplementedError("the model's logits do not come from one LM head")
         expected = self.squash(ramps[0])
         if found.shape != expected.shape or not torch.allclose(found.float(), expected, 1e-4, 1e-4):
-            raise NotImplementedError("the model changes its logits in a way of its own")
+            raise NotImplementedError("the model post-processes its logits in an unknown way")

@@ -61,7 +61,7 @@ class Network(nn.Module):
         self.sampling_bytes: float | None = None
         """What the memory plan leaves to the sampler."""
         self.pads_left: bool | None = None
-        """Whether the stock model decodes alike after padding, once the sampler has tried."""
+        """Whether left padding leaves the model's decoding unchanged, once the sampler has tried."""
         self.graphs: PassGraphs | None = None
         self.refused: dict[str, str] = {}
         """The stages that the guard turned down, and why."""
@@ -71,16 +71,16 @@ class Network(nn.Module):
         self.master_of: dict[nn.Parameter, torch.Tensor] = {}
         self.dropout = has_dropout(model)
         self.in_eval_mode: list[nn.Module] = []
-        """Layers whose training mode would break the laws. Their weights train like any others."""
+        """Layers whose training mode depends on the micro-batch. Their weights train like any others."""
         self.alone = False
-        """Whether each example needs a pass of its own, as others beside it would change its result."""
+        """Whether each example needs its own micro-batch, as other examples would change its result."""
         self.vision: Vision | None = None
         """Set if the job has images."""
         self.senses = sense_layers(model)
         """The image and audio layers. They keep their own code on every backend."""
         blocks = [m for m in model.modules() if isinstance(m, transformers.GradientCheckpointingLayer)]
         self.blocks: list[Any] = [block for block in blocks if block not in self.senses]
-        self._tower_blocks: list[Any] = [block for block in blocks if block in self.senses]
+        self._sense_blocks: list[Any] = [block for block in blocks if block in self.senses]
         self.rope = Rope(self.stock, self.blocks)
         self.mixers = find_mixers(self.stock)
         """The layers that carry state from token to token."""
@@ -140,8 +140,8 @@ class Network(nn.Module):
     def take(self, backend: Backend) -> None:
         self.backend = backend
         config, name = self.stock.config, attention.NAME if backend.packed else self._stock_attention
-        towers = dict.fromkeys(config.sub_configs.keys() & {"vision_config"}, self._stock_attention)
-        config._attn_implementation = dict.fromkeys(["", *config.sub_configs], name) | towers
+        vision = dict.fromkeys(config.sub_configs.keys() & {"vision_config"}, self._stock_attention)
+        config._attn_implementation = dict.fromkeys(["", *config.sub_configs], name) | vision
         for restore in self._restorers:
             restore()
         forwards = self._replacements(backend) if backend.packed else {}
@@ -196,9 +196,9 @@ class Network(nn.Module):
     def checkpoint_layers(self, count: int, offload: bool = False) -> None:
         """The first `count` blocks keep only their input, and run again in the backward pass.
 
-        If any do, so do a vision tower's.
+        If any do, so do a vision encoder's.
         """
-        for index, block in [*enumerate(self.blocks), *((0, block) for block in self._tower_blocks)]:
+        for index, block in [*enumerate(self.blocks), *((0, block) for block in self._sense_blocks)]:
             block.gradient_checkpointing = index < count
             block._gradient_checkpointing_func = partial(checkpointed, offload)
 
@@ -235,7 +235,7 @@ class Network(nn.Module):
             return self._packed(module, batch, batch.layout.bind, Tree(batch, self.backend.scan), **inputs)
 
     def plain(self, ids: torch.Tensor) -> torch.Tensor:
-        """Ids as the stock model takes them."""
+        """Ids as the `transformers` model takes them."""
         return self.vision.plain(ids) if self.vision else ids
 
     def shift(self, ids: Ids) -> int:
@@ -292,7 +292,7 @@ class Network(nn.Module):
 
 
 def _suits_a_graph(batch: Batch) -> bool:
-    """A graph knows nothing of rotary scales or images, and a pass with either is not bound by launches."""
+    """A graph knows nothing of rotary scales or images, and a batch with either is not bound by launches."""
     return not any(batch.scales) and not batch.has_images
 
 

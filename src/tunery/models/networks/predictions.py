@@ -1,4 +1,4 @@
-"""The output head, run only at targets and a chunk at a time."""
+"""The LM head, run only at targets and a chunk at a time."""
 
 from collections.abc import Callable
 from dataclasses import dataclass
@@ -17,7 +17,7 @@ class Predictions:
     """What the model says at each target of a batch."""
 
     hidden: torch.Tensor
-    """[targets, hidden]: the input of the output head."""
+    """[targets, hidden]: the input of the LM head."""
     labels: torch.Tensor
     logits: Callable[[slice], torch.Tensor]
     """The logits of some of the targets."""

@@ -52,5 +52,5 @@ class Seq2SeqNetwork(HeadedNetwork):
 
 
 def _contexts(batch: Batch) -> list[Ids]:
-    """The made-up sequences that probe a network have no context, and stand in for their own."""
+    """The synthetic sequences that probe a network have no context, and stand in for their own."""
     return [part.ids if part.context is None else part.context for part in batch.parts]

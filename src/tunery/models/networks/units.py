@@ -91,7 +91,7 @@ class _SumInPlace(_InPlace):
 
 def _refuse_unshardable(network: Network, in_float32: list[nn.Module]) -> None:
     obstacles = {
-        "has weights that are single numbers": any(p.ndim == 0 for p in network.parameters()),
+        "has scalar parameters": any(p.ndim == 0 for p in network.parameters()),
         "skips layers at random (--dropout 0 stops that)": any(
             getattr(module, "layerdrop", 0) for module in network.modules()
         ),

@@ -62,7 +62,7 @@ def _current() -> Walk:
 
 
 def find_mixers(model: PreTrainedModel) -> list[nn.Module]:
-    """The layers with a depthwise convolution. An audio tower has those too, and is not looked at."""
+    """The layers with a depthwise convolution. An audio encoder has those too, and is not looked at."""
 
     def depthwise(layer: nn.Module) -> bool:
         layer = getattr(layer, "base_layer", getattr(layer, "original_module", layer))  # under PEFT

@@ -1,4 +1,4 @@
-"""A prefix tree cut into pieces without forks, so that each starts from the state that its parent ends in."""
+"""A prefix tree split into pieces without forks, so that each starts from its parent's last state."""
 
 from collections.abc import Sequence
 from typing import NamedTuple

@@ -52,7 +52,7 @@ def _keep(kept: Tensor, states: Tensor, level: Level) -> None:
 
 
 def in_chunks(scan: Scan, pieces: Pieces, start: Tensor | None = None) -> tuple[Tensor, Tensor]:
-    """The outputs and the kept states, from plain float32 matmuls on any device. Roots go on from `start`."""
+    """The outputs and the kept states, from plain float32 matmuls on any device. Roots start from `start`."""
     size, heads = pieces.size, scan.value.shape[1]
     assert size
 

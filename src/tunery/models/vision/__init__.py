@@ -1,1 +1,1 @@
-"""Images in a pass: their features, their positions, and who sees whom."""
+"""Images in a batch: their features, positions and attention mask."""

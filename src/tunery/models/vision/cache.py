@@ -1,4 +1,4 @@
-"""What a frozen vision tower has made of each image, kept in the host's memory."""
+"""A frozen vision encoder's output for each image, kept in host memory."""
 
 from collections import OrderedDict
 from typing import NamedTuple, Self
@@ -26,7 +26,7 @@ class Encoded(NamedTuple):
 class TowerCache:
     """Epochs pass over all images, so evicting the oldest would keep none until its next turn.
 
-    The first to come stay for the run. The rest take turns in a smaller part, which serves a step's passes.
+    The first to come stay for the run. The rest take turns in a smaller part, which serves one step.
     """
 
     def __init__(self, room: float) -> None:

@@ -1,6 +1,6 @@
 """From an image's key to the embeddings that take the place of its placeholders.
 
-Images go through the tower one at a time, so an image's features do not depend on its neighbours, nor on
+Images go through the vision encoder one at a time, so their features do not depend on the batch, nor on
 whether they come from the cache.
 """
 
@@ -23,7 +23,7 @@ GRID = "image_grid_thw"
 
 
 class Features:
-    """`body` is the model without its head. Without a `cache`, the tower trains."""
+    """`body` is the model without its head. Without a `cache`, the vision encoder trains."""
 
     def __init__(
         self, body: PreTrainedModel, device: Device, album: Album, room: float, cache: TowerCache | None
@@ -55,7 +55,7 @@ class Features:
         encoded = self.cache.get(key)
         if encoded is None:
             if (encoded := self._record(key)) is None:
-                self.cache = None  # what the model does after its projector cannot be done without the tower
+                self.cache = None  # what the model does after its projector cannot be replayed from a cache
                 return self._stock(key)
             self.cache.put(key, encoded)
         self._listed = encoded.listed

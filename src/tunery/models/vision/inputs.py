@@ -18,9 +18,9 @@ def obstacle(body: PreTrainedModel) -> str | None:
     """Why this model cannot be given images, if it cannot."""
     taken = signature(body.forward).parameters
     if "mm_encoder_outputs" not in taken or not hasattr(body, "get_image_features"):
-        return "does not put an image's features among its tokens"
+        return "does not insert image features among its tokens"
     if "token_type_ids" in taken and not body.config.model_type.startswith("gemma"):
-        return "reads its prompt in both directions"
+        return "uses bidirectional attention on its prompt"
     return None
 
 

@@ -17,7 +17,7 @@ _BUCKET = 2**23
 class Buckets:
     """Stretches of the gradient's buffer, from its end, as a backward pass finishes them.
 
-    Every process must send every bucket, in this order, whatever became of its own passes.
+    Every process must send every bucket, in this order, whatever became of its own micro-batches.
     """
 
     def __init__(self, weights: Weights) -> None:
@@ -50,7 +50,7 @@ class Buckets:
 
     @contextmanager
     def sending_early(self) -> Iterator[None]:
-        """Around the last pass. A weight that it does not use holds back its bucket and the later ones."""
+        """Around the last micro-batch. An unused parameter holds back its bucket and the later ones."""
         parameters = self._weights.parameters
         awaited = [{name for name in names if parameters[name].requires_grad} for _, names in self._buckets]
 

@@ -26,7 +26,7 @@ class Weights:
     """Moves `module` to the device. The optimizer updates `masters`, and `refresh` passes that on."""
 
     gathered_bytes = 0.0
-    """What a pass takes beyond its activations, for weights that other processes hold."""
+    """What a micro-batch takes beyond its activations, for weights that other processes hold."""
     whole_bytes = 0.0
     """What `gathered` takes, unless it goes `by_blocks`."""
     by_blocks = False

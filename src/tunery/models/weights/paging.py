@@ -1,4 +1,4 @@
-"""Loading, merging and running a model that one process has no room for, with the code for any other."""
+"""Loading, merging and running a model that does not fit in memory, with the code for any other."""
 
 import ctypes
 import gc
