@@ -2,6 +2,7 @@
 
 from copy import deepcopy
 from dataclasses import replace
+from types import SimpleNamespace
 
 import numpy as np
 import pytest
@@ -10,6 +11,7 @@ from cases import CASES
 from cases.images import PAIRS, case
 from harness import EXACT, Rig, assert_agree, flat, losses
 from transformers import AutoModelForImageTextToText
+from transformers.modeling_outputs import BaseModelOutputWithPooling
 from vision_models import OLDER, VISION, image_rows, stock_messages, stock_processor
 
 import tunery
@@ -21,6 +23,7 @@ from tunery.models.loading import lora as lora_module
 from tunery.models.loading.senses import other_senses, projectors
 from tunery.models.networks.frozen import Reference
 from tunery.models.vision.cache import Encoded, TowerCache
+from tunery.models.vision.features import Features
 from tunery.run.image_costs import image_costs
 from tunery.run.seeing import first_image
 from tunery.sampling.sampler import sample
@@ -199,6 +202,21 @@ def test_the_cache_keeps_rows_apart_that_a_projector_of_zeros_makes_alike(tiny, 
     cached = rig.gradient()
     rig.network.vision.features.cache = None
     assert_agree(cached, rig.gradient())
+
+
+@pytest.mark.parametrize("scale", [1, 2])
+def test_the_cache_follows_hundreds_of_reordered_rows_in_bf16_and_no_other_change(scale):
+    class Body(torch.nn.ModuleDict):
+        def get_image_features(self, pixels, return_dict):
+            return BaseModelOutputWithPooling(pooler_output=self.connector(pixels).flip(1) * scale)
+
+    body = Body({"text_model": torch.nn.Identity(), "connector": torch.nn.Linear(4, 8)}).bfloat16()
+    image = {"pixels": torch.randn(1, 700, 4).bfloat16()}
+    device = SimpleNamespace(torch=torch.device("cpu"), dtype=torch.bfloat16, put=lambda tensor: tensor)
+    features = Features(body, device, SimpleNamespace(inputs=lambda _: image), 1e6, TowerCache(1e6))
+    expected = body.get_image_features(**image, return_dict=True).pooler_output
+    assert torch.equal(features.of([0]).pooler_output, expected)
+    assert (features.cache is not None) == (scale == 1)
 
 
 def test_image_layers_that_are_asked_to_train_and_cannot_are_named(tiny, tmp_path, capsys):
