@@ -77,12 +77,12 @@ class Card:
         start = "the model of an earlier run" if lineage else _text(settings["model"])
         if self.continues:
             source = "an earlier run" if lineage else start
-            start = f"{_text(self.base or self.continues)} that goes on from the adapter of {source}"
+            start = f"{_text(self.base or self.continues)} that continues the adapter of {source}"
         parts = [
             f"---\n{front.to_yaml()}\n---",
             f"# {_text(self.name)}",
             f"{what} {start}, trained with tunery ({settings['method']}) for "
-            f"{self.step:,} steps. The licences of that model and of the training data apply.",
+            f"{_steps(self.step)}. The licences of that model and of the training data apply.",
             *(_stages(lineage) if lineage else ()),
             "## How to use it",
             self._usage(stops),
@@ -175,20 +175,19 @@ class Card:
 
 
 def _stages(lineage: Lineage) -> list[str]:
-    what = "new weights for the architecture of " * lineage["from_scratch"] + _text(
-        _public(lineage["origin"])
-    )
+    origin = _text(_public(lineage["origin"]))
+    what = f"new weights for the architecture of {origin}" if lineage["from_scratch"] else origin
     lines = [
         f"{number}. {_text(stage['method'])}{' with LoRA' * stage['lora']} on "
         + _text(", ".join(_public(stage["data"])))
-        + (f", for {stage['steps']:,} step{'s' * (stage['steps'] > 1)}" if stage["steps"] else "")
+        + (f", for {_steps(stage['steps'])}" if stage["steps"] else "")
         for number, stage in enumerate(lineage["stages"], 1)
     ]
     return ["## Lineage", f"Training began with {what}. These runs came before this one:", "\n".join(lines)]
 
 
 def _public(value: object) -> Any:
-    """Settings less those that are not set, with each absolute path cut down to its last name."""
+    """Settings less those that are not set, with each absolute path shortened to its last name."""
     if isinstance(value, dict):
         kept = {key: item if key in _PROSE else _public(item) for key, item in value.items()}
         return {key: item for key, item in kept.items() if item not in (None, [], {})}
@@ -197,6 +196,10 @@ def _public(value: object) -> Any:
     if isinstance(value, str) and re.match(r"[/\\~]|[A-Za-z]:[/\\]|file:", value):
         return PureWindowsPath(value).name  # which takes both kinds of slash
     return value
+
+
+def _steps(count: int) -> str:
+    return f"{count:,} step{'s' * (count != 1)}"
 
 
 def _number(value: object) -> str:

@@ -1,4 +1,4 @@
-"""The one way to sample: prompts in, answers out, on the generator that suits the network."""
+"""The one way to sample: prompts in, completions out, on the generator that suits the network."""
 
 from collections.abc import Callable, Collection, Iterator, Sequence
 from contextlib import ExitStack, contextmanager
@@ -50,9 +50,9 @@ def sample(
 def answer_requests(
     network: Network, rules: Rules, requests: Sequence[Request], ended: Ended = lambda *_: None
 ) -> list[Sample]:
-    """`ended` is told of each answer as early as can be, while other rows still decode."""
+    """`ended` is called with each completion as early as possible, while other rows still decode."""
     with torch.no_grad(), ExitStack() as stack:
-        for each in [network, *([rules.guide[0]] if rules.guide else [])]:
+        for each in rules.networks(network):
             stack.enter_context(each.without_dropout())
         if not (network.rope.layers and network.causal):
             return _generate(network, rules, requests, ended)
@@ -65,8 +65,7 @@ def answer_requests(
 @contextmanager
 def in_turns(network: Network, rules: Rules) -> Iterator[Rules]:
     """Rules under which each episode's keys are kept between its turns. The weights must not change."""
-    networks = [network, *([rules.guide[0]] if rules.guide else [])]
-    device = network.device
+    networks, device = rules.networks(network), network.device
     budget = slot_budget(network) / 2 if network.decoder else device.micro_batch_tokens * 2**20
     with ExitStack() as stack:
         for each in () if network.decoder else networks:
@@ -98,7 +97,9 @@ def _generate(
 ) -> list[Sample]:
     nothing = Sample(np.empty(0, np.int32), np.empty(0, np.float32), stopped=False)
     answers = {request: nothing for request in requests if request.room <= 0}
-    generator = _generator(network, rules)
+    generator: Generator = Waves(network, rules)
+    if isinstance(network, CausalNetwork) and network.decoder and network.backend.packed:
+        generator = Slots(network, rules)
     while waiting := [request for request in requests if request not in answers]:
         try:
             for request, found in generator.generate(sorted(waiting, key=lambda r: sort_key(r.prompt))):
@@ -113,14 +114,8 @@ def _generate(
         network.device.release_memory()  # outside the handler, whose traceback holds the tensors
         generator.rows //= 2
         if not generator.rows:
-            raise TrainingError("Out of memory while generating one answer. Lower --max-new-tokens.")
+            raise TrainingError("Out of memory while generating one completion. Lower --max-new-tokens.")
     return [answers[request] for request in requests]
-
-
-def _generator(network: Network, rules: Rules) -> Generator:
-    if isinstance(network, CausalNetwork) and network.decoder and network.backend.packed:
-        return Slots(network, rules)
-    return Waves(network, rules)
 
 
 def _room(network: Network, prompt: Ids, max_new_tokens: int) -> int:
@@ -131,14 +126,14 @@ def _room(network: Network, prompt: Ids, max_new_tokens: int) -> int:
 
 
 def stop_tokens(model: PreTrainedModel, tokenizer: Tokenizer) -> set[int]:
-    """Where a model that its method has configured ends an answer."""
+    """Where a model that its method has configured ends a completion."""
     return {*eos_ids(model), tokenizer.eos_token_id} - {None}
 
 
 def answer_text(tokenizer: Tokenizer, found: Sample, continuing: Ids | None = None) -> str:
     """Special tokens stay, as tool calls and reasoning are marked with them; only the framing goes.
 
-    Outer blanks go too, unless the answer is `continuing` a prompt: then the two together are the text.
+    Outer blanks go too, unless the completion is `continuing` a prompt: then the two form one text.
     """
     framing = {tokenizer.bos_token_id, tokenizer.pad_token_id}
     ids = [token for token in found.ids[: -1 if found.stopped else None].tolist() if token not in framing]

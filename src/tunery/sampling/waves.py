@@ -32,14 +32,13 @@ class Decoder(Protocol):
     """[rows, vocabulary]: of each row's next token."""
 
     def advance(self, keep: Indices, tokens: torch.Tensor) -> None:
-        """Go on with the rows `keep`, in that order, each followed by its token."""
+        """Continue the rows `keep`, in that order, each followed by its token."""
         ...
 
 
 class Waves:
     def __init__(self, network: Network, rules: Rules) -> None:
-        self.network, self.rules = network, rules
-        self.networks = [network, *([rules.guide[0]] if rules.guide else [])]
+        self.network, self.rules, self.networks = network, rules, rules.networks(network)
         # Fixed by the kind of device, not by what is free, so that a run rounds the same way every time.
         self.rows = 1 if network.alone else network.device.micro_batch_tokens // 16
 

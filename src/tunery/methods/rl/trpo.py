@@ -117,7 +117,9 @@ class TrustRegion:
         curvature, moved = float(_dot(direction, descent)), 0.0
         del descent
         if curvature > 0:
-            moved = self._search(examples, direction, math.sqrt(2 * self.trpo.max_kl / curvature))
+            surrogate = metrics["loss"] - self.policy.settings.critic.weight * metrics["value_loss"]
+            direction *= math.sqrt(2 * self.trpo.max_kl / curvature)
+            moved = self._search(examples, direction, surrogate)
 
         for master, gradient in zip(self.head.values(), critic_gradients, strict=True):
             master.grad.copy_(gradient)  # type: ignore[union-attr]
@@ -143,19 +145,19 @@ class TrustRegion:
             self.executor.backward(PerToken(slope), examples)
         return self._gradient().add_(vector, alpha=self.trpo.damping)
 
-    def _search(self, examples: Sequence[Example], direction: torch.Tensor, length: float) -> float:
-        """Move as far along `direction` as is acceptable, and return the KL per token that it cost."""
+    def _search(self, examples: Sequence[Example], step: torch.Tensor, loss_before: float) -> float:
+        """Move by as much of `step` as is acceptable, and return the KL per token that it cost."""
         self.before.take(self.weights)
         start = torch.cat([self.weights.masters[name].detach().flatten() for name in self.names])
-        (loss_before, _), accepted, bound = self._judge(examples), False, self.trpo.max_kl
+        length, accepted, bound = 1.0, False, self.trpo.max_kl
         try:
             for _ in range(_TRIES):
-                self._move_to(start.add(direction, alpha=length))
+                self._move_to(start.add(step, alpha=length))
                 loss, kl = self._judge(examples)
                 if accepted := loss < loss_before and kl <= bound:
                     return kl
-                # A sample's Fisher matrix understates the KL, which grows with the square of the length.
-                length *= min(_SHRINK, 0.9 * math.sqrt(bound / kl)) if bound < kl < math.inf else _SHRINK
+                # A sample's Fisher matrix understates the KL, which grows a little faster than length².
+                length *= min(_SHRINK, 0.9 * (bound / kl) ** 0.4) if bound < kl < math.inf else _SHRINK
             return 0.0
         finally:
             if not accepted:

@@ -1,8 +1,8 @@
 """Log-probabilities straight from hidden states: chunks of tokens, each against the whole vocabulary.
 
-The slope of a log-probability at its logits needs nothing from the backward pass but a factor. So it is
-found with the loss, in the logits' place, and the backward pass is matmuls alone. A frozen head keeps nothing
-of that size: it takes the slope on to the hidden states at once.
+A log-probability's gradient at its logits, its slope, needs only a factor from the backward pass. So it is
+computed with the loss, in the logits' place, and the backward pass is matmuls alone. A frozen LM head keeps
+nothing of that size: it projects the slope onto the hidden states at once.
 """
 
 from collections.abc import Callable
@@ -40,6 +40,16 @@ class Squash:
         return Squash(self.scale / temperature, self.cap and self.cap / temperature)
 
 
+def log_softmax(logits: Tensor, temperature: float) -> Tensor:
+    return (logits if temperature == 1 else logits.float() / temperature).log_softmax(-1, dtype=torch.float32)
+
+
+def chunks_of(targets: int, vocabulary: int, chunk_logits: int) -> list[slice]:
+    chunks = -(-targets * vocabulary // chunk_logits)
+    rows = round_up(-(-targets // chunks), ROW_STEP)
+    return [slice(start, start + rows) for start in range(0, targets, rows)]
+
+
 @dataclass(frozen=True)
 class ChunkedHead:
     chunk_logits: int
@@ -55,13 +65,8 @@ class ChunkedHead:
         def judge(rows: Tensor, weight: Tensor, targets: slice) -> tuple[Tensor, Tensor]:
             return self.judge(rows, weight, padded[targets], squash)
 
-        chunks = self.chunks(len(hidden), len(weight))
+        chunks = chunks_of(len(hidden), len(weight), self.chunk_logits)
         return Judged.apply(hidden, weight, judge, chunks, torch.is_grad_enabled(), gradient)[: len(labels)]
-
-    def chunks(self, count: int, vocabulary: int) -> list[slice]:
-        chunks = -(-count * vocabulary // self.chunk_logits)
-        rows = round_up(-(-count // chunks), ROW_STEP)
-        return [slice(start, start + rows) for start in range(0, count, rows)]
 
     def judge(self, hidden: Tensor, weight: Tensor, labels: Tensor, squash: Squash) -> tuple[Tensor, Tensor]:
         """The log-probabilities, and their slopes [targets, vocabulary]."""

@@ -56,7 +56,7 @@ def load_frozen(
 
 
 def _lend_images(policy: Network, reference: Network) -> None:
-    """While the policy's tower is frozen, the two share its cache."""
+    """While the policy's vision encoder is frozen, the two share its cache."""
     if vision := policy.vision:
         own = vision.features
         cache = own.cache or TowerCache(own.room)
@@ -84,14 +84,14 @@ class Reference:
             with self._start.held(policy) if self._start else self._without_adapter():
                 return policy.predict(batch).logprobs(temperature)
         with self._network.taking(policy.backend):
-            found = self._network(lambda network, batch: network.predict(batch).logprobs(temperature), batch)
+            found = self._network.logprobs(batch, temperature)
         if self._network.shards:
             cast("FSDPModule", self._network).reshard()  # FSDP leaves the root gathered
         return found
 
     @contextmanager
     def _without_adapter(self) -> Iterator[None]:
-        # PEFT's own switch also sets requires_grad, which would thaw frozen weights and upset FSDP.
+        # PEFT's own switch also sets requires_grad, which would unfreeze frozen weights and upset FSDP.
         for module in self._adapters:
             module._disable_adapters = True  # type: ignore[assignment]
         try:

@@ -1,10 +1,12 @@
-"""The output head, run only at targets and a chunk at a time."""
+"""The LM head, run only at targets and a chunk at a time."""
 
 from collections.abc import Callable
 from dataclasses import dataclass
 
 import torch
 from torch.utils.checkpoint import checkpoint
+
+from tunery.models.kernels.head import log_softmax
 
 CHUNK_LOGITS = 2**24
 """Logits in one chunk. The last chunk keeps them for the backward pass; the others compute them again."""
@@ -15,7 +17,7 @@ class Predictions:
     """What the model says at each target of a batch."""
 
     hidden: torch.Tensor
-    """[targets, hidden]: the input of the output head."""
+    """[targets, hidden]: the input of the LM head."""
     labels: torch.Tensor
     logits: Callable[[slice], torch.Tensor]
     """The logits of some of the targets."""
@@ -44,5 +46,4 @@ class Predictions:
 
 
 def label_logprobs(logits: torch.Tensor, labels: torch.Tensor, temperature: float = 1.0) -> torch.Tensor:
-    scaled = logits if temperature == 1 else logits.float() / temperature
-    return scaled.log_softmax(-1, dtype=torch.float32).gather(1, labels[:, None])[:, 0]
+    return log_softmax(logits, temperature).gather(1, labels[:, None])[:, 0]
