@@ -15,9 +15,13 @@ from tunery.run.job import new_job
 from tunery.settings.loading import as_plain, make_recipe
 
 
-def translated(line):
+def settings_of(line):
     words = ["train", *(line.split() if isinstance(line, str) else line)]
-    return as_plain(make_recipe(commands._settings(_parser(words).parse_args(words))))
+    return commands._settings(_parser(words).parse_args(words))
+
+
+def translated(line):
+    return as_plain(make_recipe(settings_of(line)))
 
 
 def picked(recipe, keys):
@@ -65,6 +69,16 @@ def test_an_example_scripts_defaults_fill_what_is_unsaid(glue):
     keys = "method batch_size epochs lr schedule seed max_length precision trackers"
     assert picked(recipe, keys) == ["classify", 8, 3, 5e-5, "linear", 42, 128, "fp32", []]
     assert recipe["save"] == {"every": 500, "keep": "all"}
+
+
+def test_no_hyperparameter_is_left_to_our_defaults(glue, trl):
+    stated = {"lr", "schedule", "warmup", "batch_size", "epochs", "seed", "shuffle", "max_length"}
+    stated |= {"optimizer", "weight_decay", "betas", "eps", "clip"}
+    lines = {glue: (), trl: (), f"{glue} --method mlm": ["mask_rate"]}
+    lines |= {f"{trl} --method {method}": ["beta"] for method in ("dpo", "kto", "orpo")}
+    for line, more in lines.items():
+        assert {*stated, *more} - settings_of(line).keys() == set(), line
+    assert settings_of(f"{trl} --warmup_steps 9 --lr_scheduler_type constant")["warmup"] == 0
 
 
 def test_trls_defaults_fill_what_is_unsaid(trl):

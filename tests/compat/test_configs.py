@@ -99,6 +99,15 @@ def test_llama_factorys_defaults_fill_what_is_unsaid(factory):
     assert picked(lora, "rank targets train") == [4, ["q_proj", "v_proj"], ["norm"]]
 
 
+def test_no_hyperparameter_is_left_to_our_defaults(axolotl, factory):
+    keys = "warmup shuffle optimizer weight_decay betas eps clip"
+    for path in (axolotl(warmup_steps=0), factory()):
+        assert picked(read_settings(path, {}), keys) == [0, True, "adamw", 0, [0.9, 0.999], 1e-8, 1]
+    rows = [{"question": "Say red", "completion": "red", "label": False}]
+    assert read_settings(axolotl(rows, {"type": "chatml.intel"}, rl="kto"), {})["beta"] == 0.1
+    assert not read_settings(axolotl(curriculum_sampling=True), {})["shuffle"]
+
+
 def test_axolotl_counts_batches_intervals_and_held_out_rows(axolotl):
     path = axolotl(
         micro_batch_size=2, gradient_accumulation_steps=2, num_epochs=2, evals_per_epoch=2, val_set_size=4

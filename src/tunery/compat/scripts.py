@@ -173,7 +173,9 @@ def _summarization(command: Command, inputs: Inputs) -> Keys:
 
 
 def _language_modelling(command: Command, inputs: Inputs, masked: bool) -> Keys:
-    keys: Keys = {} if masked else {"append_eos": False}
+    keys: Keys = {"append_eos": False}
+    if masked:
+        keys = {"mask_rate": command["mlm_probability"] or 0.15}
     if not inputs.draft.max_length:
         limit, stated = (
             position_limit(inputs.config, inputs.tokenizer) or 1024,

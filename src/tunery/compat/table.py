@@ -171,15 +171,25 @@ RULES = {name: rule for name, (_, rule) in FLAGS.items()}
 TRAINER = by_name(_TABLE["any"])
 """The rules that hold for every tool that is built on the Trainer."""
 
-_COMMON = {
+OPTIMIZER_DEFAULTS = {
+    "optim": "adamw_torch_fused",
+    "weight_decay": 0,
+    "adam_beta1": 0.9,
+    "adam_beta2": 0.999,
+    "adam_epsilon": 1e-8,
+    "max_grad_norm": 1.0,
+    "train_sampling_strategy": "random",
+    "seed": 42,
+}
+"""The Trainer's, which all the tools keep."""
+TRL_BETA = 0.1
+"""The default of each of TRL's preference trainers."""
+_COMMON = OPTIMIZER_DEFAULTS | {
     "per_device_train_batch_size": 8,
     "gradient_accumulation_steps": 1,
     "num_train_epochs": 3,
     "learning_rate": 5e-5,
     "lr_scheduler_type": "linear",
-    "adam_beta1": 0.9,
-    "adam_beta2": 0.999,
-    "seed": 42,
     "eval_strategy": "no",
     "logging_steps": 500,
     "save_strategy": "steps",
@@ -193,7 +203,7 @@ DEFAULTS: dict[Script, dict[str, Any]] = {
     "trl": _COMMON
     | {"learning_rate": 2e-5, "logging_steps": 10, "max_length": 1024, "dataset_test_split": "test"},
 }
-"""Those that differ from a recipe's, or that the translation computes with."""
+"""Listed even where tunery's are the same, so that a change of ours cannot change what a command learns."""
 
 SCRIPT_METHODS = {
     "classify": ("task_name", "text_column_names", "label_column_name", "do_regression"),

@@ -62,7 +62,8 @@ def _warn_of_second_download(cache: Path) -> None:
 def _optimizer(command: Given) -> Keys:
     keys: Keys = {
         "batch_size": command.count("per_device_train_batch_size")
-        * command.count("gradient_accumulation_steps")
+        * command.count("gradient_accumulation_steps"),
+        "betas": [command.number("adam_beta1"), command.number("adam_beta2")],
     }
     if command.number("max_steps") > 0:
         keys["steps"] = command.count("max_steps")
@@ -73,11 +74,8 @@ def _optimizer(command: Given) -> Keys:
         command.notices.append(
             "Their `constant` schedule has no warm-up. For one, give constant_with_warmup."
         )
-    elif warmup:
-        keys["warmup"] = warmup
-    if command.given.keys() & {"adam_beta1", "adam_beta2"}:
-        keys["betas"] = [command.number("adam_beta1"), command.number("adam_beta2")]
-    return keys
+        warmup = 0
+    return keys | {"warmup": warmup}
 
 
 def _hardware(command: Given) -> Keys:

@@ -9,6 +9,7 @@ from tunery.compat.configs.axolotl_table import DEFAULTS, RULES
 from tunery.compat.configs.common import of_tool, unquantized
 from tunery.compat.configs.config import Config, Tool, Wanted
 from tunery.compat.rules import Keys, refusal
+from tunery.compat.table import TRL_BETA
 from tunery.compat.translation import adapter, as_simpo
 from tunery.core.errors import SettingError
 
@@ -81,9 +82,8 @@ def _as_trainer(config: Config) -> None:
 def _method(config: Config) -> Keys:
     if not config["rl"]:
         return {"method": "reward" if config.on("reward_model") else "sft"}
-    keys = {"method": config.choice("rl", _METHODS)}
-    if beta := next((key for key in ("rl_beta", "dpo_beta", "orpo_alpha") if config[key]), None):
-        keys["beta"] = config.number(beta)
+    betas = (config.number(key) for key in ("rl_beta", "dpo_beta", "orpo_alpha") if config[key])
+    keys = {"method": config.choice("rl", _METHODS), "beta": next(betas, TRL_BETA)}
     if keys["method"] == "simpo":
         return as_simpo(config) | keys | {"simpo_gamma": config.number("simpo_gamma")}
     return keys

@@ -2,7 +2,7 @@
 
 from tunery.compat.configs.common import FOUR_BITS, IN_TRACKER, MAX_LENGTH, NO_ADAPTER, SHARED
 from tunery.compat.rules import Alias, Combined, Ignored, Key, Refused, by_name
-from tunery.compat.table import LOGGED, PLANNED
+from tunery.compat.table import LOGGED, OPTIMIZER_DEFAULTS, PLANNED
 from tunery.compat.table import RULES as TRL
 
 OWN = by_name(
@@ -133,7 +133,7 @@ OWN = by_name(
     }
 )
 RULES = SHARED | OWN
-DEFAULTS = {
+DEFAULTS = OPTIMIZER_DEFAULTS | {
     "output_dir": "model-out",
     "max_seq_length": 512,
     "excess_length_strategy": "drop",
@@ -142,9 +142,6 @@ DEFAULTS = {
     "num_train_epochs": 1,
     "lr_scheduler_type": "cosine",
     "warmup_ratio": 0.03,
-    "adam_beta1": 0.9,
-    "adam_beta2": 0.999,
-    "seed": 42,
     "eval_strategy": "no",
     "save_strategy": "epoch",
     "save_total_limit": 4,

@@ -46,7 +46,7 @@ def settle_config(wanted: Wanted) -> Keys:
                 config, keys, packed and method == "sft", not packed and method == "text"
             )
         most = wanted.longest_warmup
-        if most and keys.get("warmup", 0) * new_job(drafted(config, keys)).steps > most:
+        if most and keys["warmup"] * new_job(drafted(config, keys)).steps > most:
             keys["warmup"] = most
     return finish(config, keys, f"config as a recipe, with the defaults of {wanted.tool}")
 
