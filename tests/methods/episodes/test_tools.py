@@ -229,6 +229,22 @@ def test_an_environment_may_write_the_whole_prompt(job):
     )
 
 
+@pytest.mark.parametrize("plain", [True, False], ids=["plain", "async"])
+@pytest.mark.parametrize("method", ["reset", "respond", "get_reward"])
+def test_an_environment_that_hangs_times_out(method, plain):
+    release = threading.Event()
+
+    async def doze(*_):
+        await asyncio.sleep(1000)
+
+    game = type("Game", (), {method: (lambda *_: release.wait()) if plain else doze})
+    toolbox = Toolbox(Toolkit(EpisodeSettings(environment=game, tool_timeout=0.01)), "line 7")
+    toolbox.environment = game()
+    with pytest.raises(TrainingError, match=f"{method} timed out after 0.01 seconds, on line 7.*tool-timeout"):
+        (toolbox.reset({}) if method == "reset" else toolbox.ask(method)).result(20)
+    release.set()
+
+
 def test_a_fault_of_the_environment_names_its_row(job):
     class Faulty(Vault):
         def get_reward(self):

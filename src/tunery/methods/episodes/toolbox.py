@@ -4,7 +4,7 @@ import asyncio
 import inspect
 import threading
 import weakref
-from collections.abc import Callable, Collection, Mapping
+from collections.abc import Awaitable, Callable, Collection, Mapping
 from concurrent.futures import Future
 from functools import partial
 from queue import SimpleQueue
@@ -88,14 +88,12 @@ class Toolbox:
             inspect.signature(function).bind(**call.arguments)
         except TypeError as error:
             return Result(f"Error: wrong arguments for {call.name}: {error}.", "malformed")
-        task = asyncio.ensure_future(self._text_of(partial(function, **call.arguments)))
-        await asyncio.wait([task], timeout=self.toolkit.timeout)
-        if not task.done():
-            task.cancel()
+        outcome = await self._in_time(self._text_of(partial(function, **call.arguments)))
+        if outcome is None:
             if not inspect.iscoroutinefunction(function):
                 self._worker = _Worker()  # a thread cannot be stopped, so it is left behind
             return Result(f"Error: {call.name} timed out after {self.toolkit.timeout:g} seconds.", "timeout")
-        text, failure = task.result()
+        text, failure = outcome
         return Result(f"Error: {_described(failure)}", "exception") if failure else Result(text)
 
     async def _text_of(self, function: Callable[[], Any]) -> _Outcome:
@@ -106,12 +104,24 @@ class Toolbox:
 
     async def _must(self, name: str, function: Callable[[], Any]) -> Any:
         """A fault here is the environment's and not the model's, so it stops the run."""
-        value, error = await self._run(function)
+        outcome = await self._in_time(self._run(function))
+        if outcome is None:
+            raise TrainingError(
+                f"The environment's {name} timed out after {self.toolkit.timeout:g} seconds, on "
+                f"{self.where}. Fix it, or raise --tool-timeout."
+            )
+        value, error = outcome
         if error:
             raise TrainingError(
                 f"The environment's {name} raised {_described(error)}, on {self.where}. Fix it."
             ) from error
         return value
+
+    async def _in_time(self, work: Awaitable[_Outcome]) -> _Outcome | None:
+        """None after `tool_timeout`. Not `wait_for`, which waits for a function that ignores cancellation."""
+        task = asyncio.ensure_future(work)
+        await asyncio.wait([task], timeout=self.toolkit.timeout)
+        return None if task.cancel() else task.result()
 
     async def _run(self, function: Callable[[], Any]) -> _Outcome:
         future: Future[_Outcome] = Future()
