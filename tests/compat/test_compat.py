@@ -352,7 +352,7 @@ def test_their_files_of_flags_are_read(tiny, tmp_path):
         ("--remove_splits validation", "Name the splits to use"),
         ('--accelerator_config {"gradient_accumulation_kwargs":{"num_steps":4}}', "with num_steps"),
         ('--accelerator_config {"split_batches":true}', "split_batches would change"),
-        ("--chat_template_path some/model", "--chat_template_path some/model is no file"),
+        ("--chat_template_path some/model", "--chat_template_path some/model is not a file"),
         ("--dataset_name b.csv", "Give one of them"),
         ("--doc_stride 128", "--doc_stride is unknown"),
         ("--lerning_rate 1", "Did you mean --learning_rate?"),

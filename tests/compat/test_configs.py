@@ -195,7 +195,7 @@ def test_sharegpt_tags_and_mask_history(factory, tokens):
 def test_a_named_template_is_written_only_where_it_is_not_the_models_own(axolotl, capsys):
     assert recipe_of(axolotl(chat_template="chatml"))["template"] is None
     assert recipe_of(axolotl(chat_template="llama3"))["template"] is None
-    assert "for models with the token <|eot_id|>" in capsys.readouterr().err
+    assert "needs the token <|eot_id|>" in capsys.readouterr().err
     marks = ["<|start_header_id|>", "<|end_header_id|>", "<|eot_id|>"]
     job = new_job(make_recipe(read_settings(axolotl(chat_template="llama3", tokens=marks), {})))
     text = job.tokenizer.apply_chat_template(chat()[:1], tokenize=False, add_generation_prompt=True)
@@ -313,7 +313,7 @@ def test_swapped_data_keeps_the_configs_type_if_it_has_its_columns(axolotl, tmp_
         ({"micro_batch_size": "two"}, "^micro_batch_size: 'two' should be a number"),
         ({"num_epochs": 1, "num_train_epochs": 2}, "are one setting"),
         ({"plugins": ["a.SpectrumPlugin"]}, "SpectrumPlugin would change"),
-        ({"rl": "simpo"}, "cpo_alpha, which is 1 if unsaid"),
+        ({"rl": "simpo"}, "cpo_alpha, which defaults to 1"),
         ({"deepspeed": {"optimizer": {"type": "Lamb"}}}, "deepspeed's optimizer"),
         ({"entry": {"train_on_eos": "last"}}, r"^datasets\[0\].train_on_eos would change"),
         ({"entry": {"roles_to_train": ["user"]}}, "roles_to_train would change"),
@@ -332,7 +332,7 @@ def test_axolotl_keys_are_refused_by_name(axolotl, keys, message):
     ("keys", "message"),
     [
         ({"use_galore": True}, "^use_galore would change the result"),
-        ({"finetuning_type": "freeze", "freeze_vision_tower": False}, "freeze with image layers"),
+        ({"finetuning_type": "freeze", "freeze_vision_tower": False}, "freeze with trainable vision"),
         ({"stage": "ppo"}, "^stage ppo is not supported"),
         ({"stage": "dpo"}, "mine.ranking must be true"),
         ({"dataset": "mien"}, "has no entry 'mien'. Did you mean mine"),

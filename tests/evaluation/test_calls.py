@@ -82,6 +82,10 @@ def test_a_metric_that_can_have_no_value_is_refused(tiny, tmp_path, no_weights, 
         )
 
 
+def test_fewer_tool_errors_are_better():
+    assert Best(Eval(best="eval/tool_errors")).sign == -1
+
+
 def test_an_evaluation_without_a_value_neither_wins_nor_uses_up_patience():
     best, seen = Best(Eval(best="loss", patience=2)), []
     for step, value in enumerate([math.nan, math.inf, math.nan, 3, math.nan, math.inf, math.nan, 4], 1):

@@ -41,7 +41,7 @@ def test_the_method_follows_from_the_data_and_the_model(
         ("bert", "text", "--method mlm"),
         ("bert", "sft", "--method classify"),
         ("gpt2", "mlm", "--method text"),
-        ("t5", "text", "prompts and answers"),
+        ("t5", "text", "prompts and targets"),
         ("t5", "classify", "--method sft"),
     ],
 )

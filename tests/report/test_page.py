@@ -156,7 +156,7 @@ def test_the_row_account_groups_its_reasons(tmp_path):
     assert found[1] == ["train", "a", "1,000", "993", "30", "7", "990", "12,345", "chat"]
     assert found[3:] == [["7", "1 to 7 tokens", "a.jsonl:1, 2, 3, 4, 5, …"]]
     (line,) = page.findall(".//*[@id='rows']/p")
-    assert text(line) == "a: 30 cut to max_length, at a.jsonl:100, 101, 102, 103, 104, …"
+    assert text(line) == "a: 30 truncated to max_length, at a.jsonl:100, 101, 102, 103, 104, …"
 
 
 @pytest.mark.parametrize("size", [2, 77])

@@ -130,7 +130,7 @@ def test_a_tracker_that_hangs_holds_up_neither_the_steps_nor_the_end(server, tmp
     send(tmp_path, train(1, 2))
     assert not server.rows
     answer.set()
-    assert "wandb does not answer" in capsys.readouterr().err
+    assert "wandb is not responding" in capsys.readouterr().err
 
 
 def test_refused_samples_and_models_do_not_hold_back_the_rest(server, tmp_path):

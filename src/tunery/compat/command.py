@@ -5,7 +5,7 @@ from contextlib import suppress
 from typing import Any
 
 from tunery.compat.rules import Ignored, Key, Refused, Rules, refusal
-from tunery.compat.table import DEFAULTS, FLAGS, RULES, SCRIPT_METHODS, TRL_LOSSES, Script
+from tunery.compat.table import DEFAULTS, FLAGS, RULES, SCRIPT_METHODS, TRL_PREFERENCES, Script
 from tunery.core.errors import SettingError
 from tunery.core.spelling import did_you_mean
 from tunery.settings.recipe import Recipe
@@ -115,7 +115,7 @@ class Command(Given):
 
     def _script(self) -> Script:
         owners = {FLAGS[name][0] for name in self.given}
-        if str(self.ours.get("method")) in TRL_LOSSES.keys() - {"sft"}:
+        if str(self.ours.get("method")) in TRL_PREFERENCES:
             return "trl"
         if any(self.given.keys() & flags for flags in SCRIPT_METHODS.values()):
             return "examples"

@@ -19,7 +19,7 @@ _SCRIPTS_DATA = {"dataset_name", "train_file", "task_name"}
 
 
 def read_settings(path: str | os.PathLike[str] | None, flags: Mapping[str, Any]) -> Keys:
-    """The file with `flags` over it. What can be refused is refused before torch is imported."""
+    """The file with `flags` over it. Most errors are raised before torch is imported."""
     file = read_yaml(Path(path)) if path else {}
     values = {**file, **flags}
     scripted = "model_name_or_path" in values and values.keys() & _SCRIPTS_DATA

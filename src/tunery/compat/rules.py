@@ -38,7 +38,7 @@ class Ignored:
 class Refused:
     """It would change the result, unless it has one of the `harmless` values."""
 
-    way_out: str = "tunery has nothing like it."
+    way_out: str = "tunery has no equivalent."
     harmless: tuple[Any, ...] = (None, False)
 
 

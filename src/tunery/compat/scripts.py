@@ -7,7 +7,7 @@ from typing import Any
 
 from tunery.compat.command import Command, Given
 from tunery.compat.rules import Keys
-from tunery.compat.table import TRL_LOSSES
+from tunery.compat.table import TRL_PREFERENCES
 from tunery.core.errors import DataError
 from tunery.core.types import Tokenizer
 from tunery.data.readers import open_source
@@ -72,9 +72,9 @@ def as_trl(command: Command, inputs: Inputs) -> Keys:
     keys: Keys = {}
     if command["router_aux_loss_coef"] is None:
         keys |= _own_balancing(command, inputs)
-    if command["max_length"] is None and not command["max_seq_length"]:  # TRL then cuts nothing
+    if command["max_length"] is None and not command["max_seq_length"]:  # TRL then truncates nothing
         keys["max_length"] = position_limit(inputs.config, inputs.tokenizer)
-    if inputs.draft.method in TRL_LOSSES.keys() - {"sft"}:
+    if inputs.draft.method in TRL_PREFERENCES:
         return keys
     keys["train_on"] = "answers" if _trains_answers(command, row) else "all"
     if "input_ids" in row:
@@ -83,7 +83,7 @@ def as_trl(command: Command, inputs: Inputs) -> Keys:
         return keys | {"columns.text": field}
     if command["completion_only_loss"] is None and keys["train_on"] == "all":
         command.notices.append(
-            "As in TRL, users' turns are trained too, unless you give --assistant_only_loss."
+            "As in TRL, user turns are trained on too, unless you give --assistant_only_loss."
         )
     bare = isinstance(row.get("prompt"), str) and "completion" in row
     return keys | ({"bare_prompts": True} if bare else {})
@@ -163,7 +163,7 @@ def _summarization(command: Command, inputs: Inputs) -> Keys:
         return {}
     keys: Keys = {} if "max_new_tokens" in inputs.draft.model_fields_set else {"max_new_tokens": 128}
     command.notices.append(
-        "--max_target_length (128 if unsaid) limits generated answers. Trained ones are cut at max_length."
+        "--max_target_length (default 128) limits generation only. Targets are truncated at max_length."
     )
     texts = _texts(inputs.row)
     if len(texts) > 1 and not (inputs.has_answers or {"prompt", "completion"} <= inputs.roles):

@@ -14,8 +14,10 @@ OPTIMIZERS = {
     **dict.fromkeys(("adamw_8bit", "adamw_bnb_8bit", "paged_adamw_8bit", "adamw_torch_8bit"), "adamw8bit"),
 }
 _SCHEDULES = {name: name for name in ("linear", "cosine", "constant")} | {"constant_with_warmup": "constant"}
-PLANNED = Ignored("tunery plans speed and memory itself")
+PLANNED = Ignored("tunery tunes speed and memory itself")
 LOGGED = Ignored("every step is logged")
+_SEEDED = Ignored("`seed` controls all randomness")
+_PREDICTED = Ignored("predict afterwards, with `tunery predict RUN --data FILE --to FILE`")
 
 _TABLE: dict[Script, dict[str, Rule]] = {
     "any": {
@@ -71,8 +73,8 @@ _TABLE: dict[Script, dict[str, Rule]] = {
         (
             "save_only_model save_safetensors save_on_each_node enable_jit_checkpoint ignore_data_skip "
             "restore_callback_states_from_checkpoint"
-        ): Ignored("a checkpoint always holds all that `tunery resume` needs"),
-        "full_determinism data_seed": Ignored("`seed` decides all that is random"),
+        ): Ignored("a checkpoint always holds everything that `tunery resume` needs"),
+        "full_determinism data_seed": _SEEDED,
         "remove_unused_columns label_names": Ignored("columns are detected, or named with `columns`"),
         "run_name project trackio_space_id trackio_bucket_id trackio_static_space_id": Ignored(
             "a run is named after its folder, or by the tracker's own variables, such as WANDB_NAME"
@@ -81,7 +83,7 @@ _TABLE: dict[Script, dict[str, Rule]] = {
             "upload afterwards, with `tunery export RUN --to PATH --push REPO`"
         ),
         "token hub_token use_auth_token": Ignored("log in with `hf auth login`, or set HF_TOKEN"),
-        "do_predict": Ignored("predict afterwards, with `tunery predict RUN --data FILE --to FILE`"),
+        "do_predict": _PREDICTED,
         "deepspeed parallelism_config": Refused("To spread a model over devices, give --shard."),
         "label_smoothing_factor neftune_noise_alpha": Refused(harmless=(None, 0)),
         "average_tokens_across_devices": Refused(harmless=(True,)),
@@ -108,12 +110,10 @@ _TABLE: dict[Script, dict[str, Rule]] = {
         "predict_with_generate": Key("eval.metrics", {True: ["rouge"], False: []}),
         "pad_to_max_length preprocessing_num_workers overwrite_cache use_fast_tokenizer": PLANNED,
         "cache_dir": Ignored("HF_HOME and TUNERY_CACHE say where the caches are"),
-        "test_file test_split_name max_predict_samples": Ignored(
-            "predict afterwards, with `tunery predict RUN --data FILE --to FILE`"
-        ),
+        "test_file test_split_name max_predict_samples": _PREDICTED,
         "ignore_mismatched_sizes": Ignored("a head of another size is always replaced"),
         "shuffle_train_dataset": Combined("shuffle"),
-        "shuffle_seed": Ignored("`seed` decides all that is random"),
+        "shuffle_seed": _SEEDED,
         "metric_name remove_splits": Ignored(
             "columns and metrics are detected, or named with `columns` and `eval.metrics`"
         ),
@@ -152,7 +152,7 @@ _TABLE: dict[Script, dict[str, Rule]] = {
         "cpo_alpha": Refused("SimPO has no supervised term here.", (0,)),
         "disable_dropout": Refused("Preferences are learned with dropout off.", (True,)),
         "f_divergence_type": Refused(harmless=("reverse_kl",)),
-        "max_completion_length max_prompt_length": Refused("A row is cut at max_length, as a whole."),
+        "max_completion_length max_prompt_length": Refused("The whole row is truncated at max_length."),
         "label_smoothing alpha ld_alpha loss_weights use_weighting sync_ref_model": Refused(),
         "precompute_ref_log_probs precompute_ref_batch_size padding_value generate_during_eval": PLANNED,
         "lora_task_type": Refused(harmless=("CAUSAL_LM",)),
@@ -221,6 +221,7 @@ TRL_LOSSES = {
     "orpo": (),
 }
 """The methods that TRL's commands can be for, each with its values of --loss_type."""
+TRL_PREFERENCES = TRL_LOSSES.keys() - {"sft"}
 
 GLUE = "nyu-mll/glue"
 GLUE_TASKS = ("cola", "mnli", "mrpc", "qnli", "qqp", "rte", "sst2", "stsb", "wnli")

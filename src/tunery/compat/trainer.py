@@ -34,7 +34,7 @@ def _refuse_combinations(command: Given) -> None:
         way_out = "In its place, give --gradient_accumulation_steps."
         raise SettingError(refusal("--accelerator_config with num_steps", way_out))
     if command.number("eval_delay") and command.on("load_best_model_at_end"):
-        warn("--eval_delay is not applied, so an earlier evaluation can be the best too.")
+        warn("--eval_delay is not applied, so an earlier checkpoint may be chosen as the best.")
     if {"train", "validation"} & set(str(command["remove_splits"]).split(",")):
         way_out = "Name the splits to use, with --train_split_name and --validation_split_name."
         raise SettingError(refusal("--remove_splits with train or validation", way_out))
@@ -42,7 +42,7 @@ def _refuse_combinations(command: Given) -> None:
         _warn_of_second_download(Path(str(command["cache_dir"])).expanduser())
     if (template := command["chat_template_path"]) and not Path(str(template)).expanduser().is_file():
         raise SettingError(
-            f"--chat_template_path {template} is no file, and another model's template is not copied. "
+            f"--chat_template_path {template} is not a file, and another model's template is not copied. "
             "Give its chat_template.jinja, with --new-tokens and --eos_token for the tokens that it needs."
         )
 
@@ -119,7 +119,7 @@ def _saving(command: Given) -> Keys:
     if every := _interval(command, "save_strategy", "save_steps", "best"):
         limited = command.number("save_total_limit") > 0
         return {"save.every": every, "save.keep": command.count("save_total_limit") if limited else "all"}
-    command.notices.append("One checkpoint is kept all the same, so that the run can be resumed.")
+    command.notices.append("One checkpoint is still kept, so that the run can be resumed.")
     return {"save.keep": 1}
 
 
@@ -134,7 +134,7 @@ def _destination(command: Given) -> Keys:
     place = Path(checkpoint).expanduser().absolute()
     if checkpoint.lower() != "true" and place not in (out, out / "checkpoints" / "last"):
         raise SettingError(
-            f"{command.said('resume_from_checkpoint')} {checkpoint}: give true to go on from the last "
+            f"{command.said('resume_from_checkpoint')} {checkpoint}: give true to resume from the last "
             "checkpoint in the output folder, or `tunery resume RUN --checkpoint STEP --out NEW`. "
             "A Trainer's checkpoint can be the model of a new run."
         )

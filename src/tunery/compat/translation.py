@@ -3,7 +3,7 @@
 from tunery.compat import streaming
 from tunery.compat.command import Command, Given
 from tunery.compat.rules import Keys, refusal
-from tunery.compat.table import GLUE, GLUE_TASKS, SCRIPT_METHODS, TRL_BETA, TRL_LOSSES
+from tunery.compat.table import GLUE, GLUE_TASKS, SCRIPT_METHODS, TRL_BETA, TRL_LOSSES, TRL_PREFERENCES
 from tunery.compat.trainer import evaluation_interval, of_trainer
 from tunery.core.errors import SettingError
 from tunery.settings.loading import make_recipe, merge
@@ -52,9 +52,11 @@ def _trl_method(command: Command) -> Keys:
             "If the command is for dpo, give --method dpo." if method == "sft" else "tunery lacks that loss."
         )
         raise SettingError(refusal(f"--loss_type {loss} under {method}", way_out))
-    if method == "sft" or method not in TRL_LOSSES:
+    if method not in TRL_PREFERENCES:
         return {"method": "sft"}
-    keys: Keys = {"method": method, "beta": TRL_BETA} | ({} if "learning_rate" in command.given else {"lr": 1e-6})
+    keys: Keys = {"method": method, "beta": TRL_BETA} | (
+        {} if "learning_rate" in command.given else {"lr": 1e-6}
+    )
     if method == "kto" and "train_sampling_strategy" not in command.given:
         keys["shuffle"] = False
     return keys | (as_simpo(command) if method == "simpo" else {})
@@ -63,7 +65,7 @@ def _trl_method(command: Command) -> Keys:
 def as_simpo(command: Given) -> Keys:
     """TRL's SimPO is a loss of its CPO trainer, and has that one's defaults."""
     if command["cpo_alpha"] is None:
-        what = f"{command.said('cpo_alpha')}, which is 1 if unsaid,"
+        what = f"{command.said('cpo_alpha')}, which defaults to 1,"
         raise SettingError(refusal(what, "For SimPO without a supervised term, set it to 0."))
     return {"simpo_gamma": 0.5}
 

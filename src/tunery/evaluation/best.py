@@ -7,7 +7,7 @@ from typing import Any
 from tunery.core.errors import SettingError
 from tunery.settings.evaluating import Eval
 
-_FALLING = ("loss", "perplexity", "bits_per_byte", "mse", "kl")
+_FALLING = ("loss", "perplexity", "bits_per_byte", "mse", "kl", "tool_errors")
 
 
 def resolve_name(wanted: str, names: Sequence[str]) -> str:

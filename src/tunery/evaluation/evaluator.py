@@ -19,8 +19,7 @@ from tunery.data.images.showing import readable
 from tunery.devices.team import Team
 from tunery.evaluation.answering import answer, inputs_of, outcomes
 from tunery.evaluation.best import resolve_name
-from tunery.evaluation.rehearsal import has_value
-from tunery.evaluation.tally import Tally
+from tunery.evaluation.tally import Tally, has_value
 from tunery.loop.executor import Executor
 from tunery.methods.episodes.rollouts import shown
 from tunery.methods.method import Learner, Resolved
@@ -50,7 +49,7 @@ class Evaluator:
         self.job, self.sets, self.scores = job, sets, job.method.scores(job)
         wanted = job.recipe.eval.metrics
         if gone := [item for item in wanted if isinstance(item, str) and item.startswith(LIVE)]:
-            notice(f"Going on without {', '.join(gone)}: pass the function as a metric again to keep it.")
+            notice(f"Continuing without {', '.join(gone)}: pass the function as a metric again to keep it.")
         self._wanted = [item for item in wanted if item not in gone]
         self._own = dict(self.scores.metrics)
         asked = self._named_metrics()
@@ -60,7 +59,7 @@ class Evaluator:
         labelled = [name for name, examples in sets.items() if any(map(_is_labelled, examples))]
         for metric in asked if labelled else ():
             if not any(metric in self._measured[name] for name in labelled):
-                needs = "a prompt and a reference answer" if metric in NEED_REFERENCES else "a prompt"
+                needs = "a prompt and a reference" if metric in NEED_REFERENCES else "a prompt"
                 raise SettingError(
                     f"eval.metrics: {metric} needs rows with {needs}, and {', '.join(labelled)} has none "
                     f"under method {job.recipe.method}. Remove the metric, or give other data."
@@ -282,7 +281,7 @@ def chunk_size(processes: int, micro_batch_tokens: int) -> int:
 
 
 def _no_value(setting: str, metric: str, sets: Sequence[str]) -> SettingError:
-    needs = {_OF_CALLS: "answers that call tools, under sft"}.get(metric, "rows with different references")
+    needs = {_OF_CALLS: "responses that call tools, under sft"}.get(metric, "rows with different references")
     return SettingError(
         f"{setting}: {metric} can have no value on {', '.join(sets)}, as it needs {needs}. "
         "Choose another metric, or give other data."

@@ -43,7 +43,7 @@ def choose_predictor(job: Resolved, temperature: float, top_k: int | None) -> Pr
     else:
         found = _REWARDING if job.recipe.method == "reward" else _classifying(job, top_k)
         if temperature:
-            warn("temperature does nothing, as the model writes no text.")
+            warn("temperature does nothing, as the model does not generate text.")
     if top_k and "top_k" not in found.columns:
         warn("top_k does nothing, as the model does not choose among labels.")
     return found
@@ -60,9 +60,9 @@ def _answering(job: Resolved, temperature: float) -> Predictor:
 
         most = job.recipe.max_new_tokens
         answers = answer(job, Scores({}, text, temperature), executor, prompts, most)
-        cut = {NOTE: f"the answer is cut at max_new_tokens ({most}) or the model's last position"}
+        note = {NOTE: f"the completion is truncated at max_new_tokens ({most}) or the model's last position"}
         return [
-            {PREDICTION: said} | (cut if isinstance(said, _Unfinished) else {}) for said in answers.values()
+            {PREDICTION: said} | (note if isinstance(said, _Unfinished) else {}) for said in answers.values()
         ]
 
     return Predictor((PREDICTION, NOTE), predict)
@@ -70,13 +70,13 @@ def _answering(job: Resolved, temperature: float) -> Predictor:
 
 def _playing(job: Resolved, temperature: float) -> Predictor:
     episodes = Episodes(job.with_settings(rollout=job.recipe.rollout.changed(temperature=temperature)))
-    cut = {NOTE: "the episode is cut at max_turns, max_new_tokens or max_length"}
+    note = {NOTE: "the episode is truncated at max_turns, max_new_tokens or max_length"}
 
     def predict(executor: Executor, examples: Mapping[int, Example]) -> list[Added]:
         played = outcomes(job, Scores({}, play=episodes.records), executor, dict(examples), 0)
         return [
             {PREDICTION: record["answer"], "episode": record["messages"]}
-            | (cut if record["episode"]["unfinished"] else {})
+            | (note if record["episode"]["unfinished"] else {})
             for record in played.values()
         ]
 

@@ -1,13 +1,13 @@
 """A metric's running sums, with Wilson's interval for a share, and else a bootstrap that needs one pass."""
 
 import math
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from typing import Any
 
 import numpy as np
 
 from tunery.core.metric import Metric
-from tunery.core.types import Numbers
+from tunery.core.types import Answered, Example, Labelled, Numbers
 
 REPLICATES = 1000
 _SLOW_REPLICATES = 200
@@ -83,3 +83,22 @@ def _wilson(share: float, trials: int) -> list[float]:
     middle, spread = share + pull / 2, math.sqrt(pull * share * (1 - share) + pull**2 / 4)
     low, high = (middle - spread) / (1 + pull), (middle + spread) / (1 + pull)
     return [low if share > 0 else 0.0, high if share < 1 else 1.0]
+
+
+def has_value(metric: Metric, examples: Iterable[Example]) -> bool:
+    """Found without a model, by scoring the set's own references. It is read only until there is a value."""
+    tally = Tally(metric)
+    for count, record in enumerate(filter(None, map(_perfect, examples)), 1):
+        tally.add(np.asarray(metric.statistics([record]), np.float64), [count])
+        if count.bit_count() == 1 and not math.isnan(tally.value()):  # a value may take all rows so far
+            return True
+    return not math.isnan(tally.value())
+
+
+def _perfect(example: Example) -> dict[str, Any] | None:
+    info = example.info
+    if isinstance(info, Labelled) and info.label is not None:
+        return {"label": info.label, "prediction": info.label}
+    if isinstance(info, Answered) and info.reference is not None:
+        return {**info.as_json(), "answer": info.reference, "references": [info.reference]}
+    return None

@@ -38,8 +38,8 @@ def choose_method(
         if has_head(config):
             return "classify", "the model is a classifier"
         if is_encoder(config):
-            return "mlm", "the data is running text and the model is a masked one"
-        return "text", "the data is running text"
+            return "mlm", "the data is raw text and the model is a masked LM"
+        return "text", "the data is raw text"
     source = table.source
     rows = Format(source).tables(first_rows(table, _SAMPLE_ROWS, shapes.ROLES))
     rows = shapes.usual_tables(
@@ -53,18 +53,18 @@ def choose_method(
     writes = not (has_head(config) or is_encoder(config))
     # A model that is only evaluated would be its own reference, and score the same on any rated answers.
     if writes and not (paired or evaluation) and (label := _verdict_column(rows, source.columns)):
-        return "kto", f"'{label}' says whether each answer is good or bad"
+        return "kto", f"'{label}' says whether each response is good or bad"
     if given & {"label", "text_pair"}:
         return "classify", "`columns` names a classifier's columns"
     if given & {"chosen", "rejected"} or ("completion" not in given and paired):
         if not writes:
-            return "reward", "the rows have a chosen and a rejected answer, and the model writes no text"
-        return "dpo", "the rows have a chosen and a rejected answer"
+            return "reward", "the rows have a chosen and a rejected response, and the model cannot generate"
+        return "dpo", "the rows have a chosen and a rejected response"
     if has_head(config):
         return "classify", "the model is a classifier"
     if is_encoder(config):
         if len(names) <= 1:
-            return "mlm", "the rows are bare texts and the model is a masked one"
+            return "mlm", "the rows are plain text and the model is a masked LM"
         return "classify", "the data is a table and the model is an encoder"
     if not given and {"prediction", "probabilities"} <= columns:
         return "classify", "the rows are a classifier's predictions"
@@ -78,7 +78,7 @@ def choose_method(
         if headerless and (label := labelled.guess_label(rows, names)):
             return "classify", f"column {label} looks like a label"
     if answered and "desirable" in roles:
-        return "sft", "the rows have answers to imitate"
+        return "sft", "the rows have completions to imitate"
     return "sft", "the rows have no labels or preferences to learn"
 
 

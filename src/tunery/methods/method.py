@@ -109,7 +109,7 @@ class Scores:
 
     metrics: Mapping[str, Metric]
     answer_text: Callable[[Ids, Sample], str] | None = None
-    """What metrics see of the answer to a prompt; None if the model writes none."""
+    """What metrics see of the answer to a prompt; None if the model does not generate."""
     temperature: float = 0.0
     shown: Callable[[Example], Example] = lambda example: example
     """An example as the model is given it."""
@@ -180,7 +180,7 @@ def find_method(name: str) -> Method:
 
 
 def without_dropout(job: Resolved) -> Resolved:
-    """Dropout would make two passes over the same answer disagree, and their difference is the loss."""
+    """Dropout would make two forward passes over one response disagree, and their difference is the loss."""
     recipe = job.recipe
     return job.with_settings(dropout=0.0, lora=recipe.lora and recipe.lora.changed(dropout=0.0))
 
@@ -188,7 +188,7 @@ def without_dropout(job: Resolved) -> Resolved:
 def against_reference(job: Resolved) -> Resolved:
     if job.recipe.from_scratch:
         raise SettingError(
-            f"from_scratch: {job.recipe.method} holds the model close to the one it starts from, so it needs "
+            f"from_scratch: {job.recipe.method} keeps the model close to its starting point, so it needs "
             "a trained one. Train with sft or text first, and give that run as --model."
         )
     return without_dropout(job).beside(Companion("reference"))

@@ -61,14 +61,12 @@ def find_metrics(
     return found
 
 
-def scorer(
-    name: str, answer_pattern: str | None = None, setting: str = "rewards"
-) -> Callable[..., list[float | None]]:
+def scorer(name: str, answer_pattern: str | None = None) -> Callable[..., list[float | None]]:
     """The metric as `score(completions, references)`: its value for each completion alone, or None.
 
     Each completion has one reference, a list of them, or None.
     """
-    make = _makers(answer_pattern, single=True)[_known(name, setting, [])]
+    make = _makers(answer_pattern, single=True)[_known(name, "rewards", [])]
     make()  # a missing package or a broken pattern shows now
 
     def score(completions: Sequence[str], references: Sequence[Any] | None = None) -> list[float | None]:

@@ -20,11 +20,11 @@ from tunery.metrics.answers import share
 
 _TEXT_AS_MESSAGES = re.compile("string indices must be integers|'str' object has no attribute 'get'")
 _FROM_TRL = (
-    "Each of `completions` is a text. If the function was written for TRL, change the word `completions` to "
-    '`messages`, in its arguments and its body: messages[i][0]["content"].'
+    "Each of `completions` is a string. If the function was written for TRL, change the word `completions` "
+    'to `messages`, in its arguments and its body: messages[i][0]["content"].'
 )
 _FROM_TRL_WITH_COLUMN = (
-    'Each of `completions` is a text. Where a function for TRL has completions[i][0]["content"], write '
+    'Each of `completions` is a string. Where a function for TRL has completions[i][0]["content"], write '
     "completions[i]."
 )
 
@@ -66,7 +66,7 @@ class RowFunction:
             raise
         except (Exception, SystemExit, asyncio.CancelledError) as error:
             culprit = self._culprit(records, type(error))
-            where = self._row(culprit) if culprit else f"{self._rows(records)}, though not so on any alone"
+            where = self._row(culprit) if culprit else f"{self._rows(records)}, but on none of them alone"
             remedy = f"Fix it. {self.offer(c for record in records for c in record.get('columns', ()))}"
             what = f"raised {type(error).__name__}: {error}"
             if "messages" in self.role.if_named and _TEXT_AS_MESSAGES.search(str(error)):

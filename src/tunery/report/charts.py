@@ -1,4 +1,4 @@
-"""The geometry of a line chart. The template turns it into SVG."""
+"""The geometry of line charts and confusion matrices. The template turns it into SVG."""
 
 import math
 from collections.abc import Mapping
@@ -13,6 +13,8 @@ WIDTH, HEIGHT = 360, 200
 LEFT, RIGHT, TOP, BOTTOM = 50, 344, 10, 176
 MOST_POINTS = 150
 MOST_DOTS = 30
+MOST_MISTAKES = 10
+LONGEST_LABEL = 32
 
 Floats = NDArray[np.float64]
 
@@ -113,3 +115,40 @@ def _line(run: int, steps: Floats, values: Floats, x: _Axis, y: _Axis) -> Line:
         pairs = zip(steps, values, strict=True)
         dots = [(x.place(step), y.place(value), f"step {step:.0f}: {number(value)}") for step, value in pairs]
     return Line(run, path(steps, values), band, dots, last)
+
+
+@dataclass(frozen=True)
+class Cell:
+    row: int
+    column: int
+    count: int
+    share: float
+    """Of its row, so that a rare label shows as clearly as a common one."""
+
+
+@dataclass(frozen=True)
+class Matrix:
+    labels: list[str]
+    cells: list[Cell]
+    """Those that are not zero."""
+    mistakes: list[Cell]
+    size: int
+    font: float
+    margin: int
+    """The space for the labels, above and to the left."""
+
+
+def matrix(names: list[object], counts: list[list[int]]) -> Matrix:
+    """Rows are true labels, and columns predicted ones."""
+    labels = [str(name) for name in names]
+    cells = [
+        Cell(row, column, count, count / total)
+        for row, total in enumerate(map(sum, counts))
+        for column, count in enumerate(counts[row])
+        if count
+    ]
+    mistakes = sorted((cell for cell in cells if cell.row != cell.column), key=lambda cell: -cell.count)
+    size = min(max(520 // max(len(labels), 1), 12), 44)
+    font = min(size * 0.78, 13)
+    longest = min(max(map(len, labels), default=0), LONGEST_LABEL)
+    return Matrix(labels, cells, mistakes[:MOST_MISTAKES], size, font, round(longest * font * 0.6) + 36)

@@ -96,9 +96,7 @@ def read_run(folder: Path, name: str) -> RunRecord:
 def _add(series: dict[str, Series], step: int, values: dict[str, Any]) -> None:
     for name, value in values.items():
         if value is None or isinstance(value, int | float):
-            if name not in series:
-                series[name] = Series()
-            series[name].add(step, value)
+            series.setdefault(name, Series()).add(step, value)
 
 
 def _mapping(path: Path, parse: Callable[[bytes], Any]) -> dict[str, Any]:

@@ -13,7 +13,7 @@ from markupsafe import Markup
 from tunery.core.console import printable
 from tunery.core.errors import SettingError
 from tunery.core.secrets import without_secrets
-from tunery.report import charts, confusion, samples
+from tunery.report import charts, samples
 from tunery.report.folders import THROUGHPUT, Series, read_run
 from tunery.report.ranking import rank
 from tunery.storage.staging import write_text
@@ -160,6 +160,6 @@ def _template() -> jinja2.Template:
         grouped="{:,}".format,
     )
     environment.globals.update(
-        charts=charts, confusion=confusion, answers=samples.answers, LONGEST_PASSAGE=samples.LONGEST_PASSAGE
+        charts=charts, answers=samples.answers, LONGEST_PASSAGE=samples.LONGEST_PASSAGE
     )
     return environment.get_template("page.html")

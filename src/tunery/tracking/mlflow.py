@@ -45,7 +45,7 @@ class MLflow(Tracker):
             try:
                 self._client.set_tag(self.id, tag.key, tag.value, synchronous=True)
             except MlflowException as error:  # or one bad name would cost the run all its metrics
-                warn(f"MLflow did not take the tag '{tag.key}': {error.error_code}.")
+                warn(f"MLflow did not accept the tag '{tag.key}': {error.error_code}.")
 
     def metrics(self, step: int, values: dict[str, float]) -> None:
         now = int(time.time() * 1000)

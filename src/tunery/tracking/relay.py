@@ -54,7 +54,7 @@ class Relay(Observer):
         self._thread = threading.Thread(target=self._work, name=f"tunery-{name}", daemon=True)
         self._thread.start()
         if not self._started.wait(PATIENCE_SECONDS):
-            warn(f"{name} is slow to start. Training goes on, and {name} will catch up.")
+            warn(f"{name} is slow to start. Training continues, and {name} will catch up.")
 
     def record(self, event: Event) -> None:
         self._inbox.put(dict(event))
@@ -80,7 +80,7 @@ class Relay(Observer):
                 notice(f"Waiting for {self._name} to finish its uploads. The run folder is complete.")
                 self._thread.join()
             elif self._ledger.step == before:
-                warn(f"{self._name} does not answer, and may lack the last steps. metrics.jsonl has them.")
+                warn(f"{self._name} is not responding, and may lack the last steps. metrics.jsonl has them.")
                 return
 
     def _work(self) -> None:
@@ -116,7 +116,7 @@ class Relay(Observer):
         if not now and time.monotonic() < self._retry_at:
             return
         what = "the metrics" if self._tracker else "the start of the run"
-        with self._guard(what, "training goes on, and it is tried again"):
+        with self._guard(what, "training continues, and it will be retried"):
             try:
                 self._send_owed()
             except RunDeleted:
@@ -140,7 +140,7 @@ class Relay(Observer):
         if values := _values(event):
             tracker.metrics(event["step"], values)
         elif event.get("samples"):
-            with self._guard("sample answers", "metrics.jsonl has them"):
+            with self._guard("the samples", "metrics.jsonl has them"):
                 tracker.samples(event["step"], f"samples/{event['set']}", _table(event["samples"]))
 
     def _upload(self, model: Saved) -> None:
@@ -149,7 +149,7 @@ class Relay(Observer):
         with self._guard(_title(model), "it is not sent again"):
             # A try can take minutes in an outage, while snapshots would pile up on the disk.
             if self._tracker is None or (self._owed and not model.final):
-                raise ConnectionError("it is out of reach")
+                raise ConnectionError("it is unreachable")
             if has_parts(model.path):  # here, so that training does not wait for it
                 join_parts(model.path, model.outline)
             self._tracker.model(model)
@@ -165,7 +165,7 @@ class Relay(Observer):
             if what not in self._warned:
                 self._warned.add(what)
                 cause = without_secrets(f"{type(error).__name__}: {error}")[:500]
-                warn(f"{self._name} did not take {what}; {outcome}. {cause}")
+                warn(f"{self._name} did not accept {what}; {outcome}. {cause}")
 
 
 def _title(model: Saved) -> str:

@@ -68,7 +68,7 @@ def test_what_cannot_work_is_refused_before_weights_load(settings, tiny, tmp_pat
         ),
         ({"new_tokens": ["<mine>"]}, "Leave out new_tokens"),
         ({"teacher": tiny("t5")}, "not a decoder"),
-        ({"model": tiny("t5")}, "only a decoder"),
+        ({"model": tiny("t5")}, "needs a causal LM"),
         ({"teacher": tmp_path / "nowhere"}, "^teacher: .*nowhere is not a folder"),
         ({"method": "sft"}, "sft does not use one"),
         ({"method": "distill", "teacher": None}, "add --teacher"),

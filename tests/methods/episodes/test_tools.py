@@ -164,7 +164,7 @@ def test_a_supervised_run_predicts_with_tools(caller, tiny, tmp_path):
         "dog",
         "cat",
     ]
-    with pytest.raises(SettingError, match="need a causal model"):
+    with pytest.raises(SettingError, match="need a causal LM"):
         tunery.predict(tiny("t5"), ROWS[:1], tmp_path / "b.jsonl", tools=[look], **EXACT)
 
 
@@ -240,7 +240,9 @@ def test_an_environment_that_hangs_times_out(method, plain):
     game = type("Game", (), {method: (lambda *_: release.wait()) if plain else doze})
     toolbox = Toolbox(Toolkit(EpisodeSettings(environment=game, tool_timeout=0.01)), "line 7")
     toolbox.environment = game()
-    with pytest.raises(TrainingError, match=f"{method} timed out after 0.01 seconds, on line 7.*tool-timeout"):
+    with pytest.raises(
+        TrainingError, match=f"{method} timed out after 0.01 seconds, on line 7.*tool-timeout"
+    ):
         (toolbox.reset({}) if method == "reset" else toolbox.ask(method)).result(20)
     release.set()
 

@@ -196,8 +196,8 @@ def test_rows_without_labels_are_refused(tiny, rows, way_out):
         ("1110", {}, "--undesirable-weight 3."),
         ("1110", {"undesirable_weight": 3}, None),
         ("10000", {"desirable_weight": 2}, "--desirable-weight 4."),
-        ("11", {}, "Every answer is desirable"),
-        ("00", {}, "Every answer is undesirable"),
+        ("11", {}, "Every response is desirable"),
+        ("00", {}, "Every response is undesirable"),
         ("10", {"batch_size": 1}, "it is always 0"),
     ],
 )

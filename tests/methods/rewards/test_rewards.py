@@ -109,7 +109,7 @@ def test_a_reward_is_refused_only_if_no_row_has_what_it_needs(metric, tmp_path, 
     (tmp_path / metric).mkdir()  # a folder does not hide the metric of its name
     found, bare = rewards(lambda level: 0, metric), [{"columns": {}}] * 500
     found.check(prompts(bare + RECORDS))
-    with pytest.raises(SettingError, match=f"{metric} compares a completion with the row's own answer"):
+    with pytest.raises(SettingError, match=f"{metric} compares a completion with the row's reference"):
         found.check(prompts([*bare, {"columns": {"level": 1}}]))
 
 

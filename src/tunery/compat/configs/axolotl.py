@@ -39,8 +39,8 @@ def _as_trainer(config: Config) -> None:
     if config["learning_rate"] is None and "lr" not in config.ours:
         raise SettingError("learning_rate is required in an Axolotl config.")
     if config["batch_size"] and "gradient_accumulation_steps" not in config.given:
-        passes = config.count("batch_size") // config.count("per_device_train_batch_size")
-        config.assume("gradient_accumulation_steps", passes)
+        accumulation = config.count("batch_size") // config.count("per_device_train_batch_size")
+        config.assume("gradient_accumulation_steps", accumulation)
     if "warmup_steps" in config.given:
         config.assume("warmup_ratio", 0)
     for kind in ("eval", "save"):
@@ -94,7 +94,7 @@ def _hardware(config: Config) -> Keys:
         if plugin.rpartition(".")[2] not in _FAST_PLUGINS:
             raise SettingError(refusal(f"plugins: {plugin}", "Axolotl's plugins are not run."))
     if config["plugins"]:
-        config.notices.append("Ignoring plugins: these only bring kernels, and tunery has its own.")
+        config.notices.append("Ignoring plugins: these only add kernels, and tunery has its own.")
     if config.on("bf16") or config.on("bfloat16"):
         return {"precision": "bf16"}
     if config.on("fp16") or config.on("float16"):
@@ -132,7 +132,7 @@ def _compiled(config: Config, name: str, pattern: str) -> re.Pattern[str]:
         return re.compile(pattern)
     except re.error as error:
         raise SettingError(
-            f"{config.said(name)}: {pattern!r:.80} is no regular expression: {error}."
+            f"{config.said(name)}: {pattern!r:.80} is not a regular expression: {error}."
         ) from error
 
 

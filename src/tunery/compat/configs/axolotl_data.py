@@ -52,7 +52,7 @@ def read_data(config: Config, wanted: Wanted) -> None:
         if any(entry["type"] == "completion" for entry in entries):
             config.notices.append(
                 "Warning: beside other types, a `completion` text over sequence_len is not split here. "
-                "It is treated as any long row."
+                "It is treated like any long row."
             )
     paired = keys["method"] not in ("sft", "text")
     chats = [entry for entry in entries + tests if paired or "chat_template" in str(entry["type"])]
@@ -86,7 +86,7 @@ def _agreed(name: str, values: list[Any]) -> Any:
 def _trains_all(entry: Config, config: Config) -> bool:
     roles = {_USUAL.get(role, role) for role in entry.words("roles_to_train") or ["assistant"]}
     if roles != {"assistant"} and not roles >= {"user", "assistant"}:
-        raise SettingError(refusal(entry.said("roles_to_train"), "Either answers or all tokens are trained."))
+        raise SettingError(refusal(entry.said("roles_to_train"), "Train on assistant turns or all tokens."))
     if "user" in roles:
         config.notices.append(f"{entry.said('roles_to_train')} has the user, so all tokens are trained.")
     return "user" in roles
@@ -144,7 +144,7 @@ def _reading(entry: Config, config: Config, wanted: Wanted) -> Keys:
         answers = ("completion", "label") if method == "kto" else ("chosen", "rejected")
         columns = {"instruction": _ASKED_IN[variant]} | {name: name for name in answers}
         return {"format": _with_system(_places(columns))} if _ASKED_IN[variant] else {}
-    way_out = "Spell the type out with field_instruction and format, or give the rows as --data."
+    way_out = "Define the type with field_instruction and format, or give the rows as --data."
     if "data" in config.ours:
         return {}
     raise SettingError(f"{entry.said('type')} {kind!s:.80} is not supported under {method}. {way_out}")

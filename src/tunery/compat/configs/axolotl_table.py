@@ -93,7 +93,7 @@ OWN = by_name(
         "shuffle_merged_datasets shuffle_before_merging_datasets": Ignored("each epoch is shuffled anyway"),
         "loss_watchdog_threshold loss_watchdog_patience": Ignored("to stop on a high loss, give `callbacks`"),
         "eval_table_size eval_max_new_tokens generate_samples num_generation_samples": Ignored(
-            "`eval.samples` says how many answers are logged"
+            "`eval.samples` says how many completions are logged"
         ),
         "save_first_step": SHARED["save_only_model"],
         "hf_use_auth_token": SHARED["token"],
@@ -113,12 +113,12 @@ OWN = by_name(
         "cosine_min_lr_ratio": Refused("Schedules end at 0."),
         "cosine_constant_lr_ratio": Refused("Schedules end at the last step.", (0, 1)),
         "context_parallel_size sequence_parallel_degree tensor_parallel_size": Refused(
-            "Every process has examples of its own: give this as 1, with --shard and --batch-size.", (1,)
+            "Only data parallelism is supported: set this to 1, and give --shard and --batch-size.", (1,)
         ),
         (
             "base_model_config model_config overrides_of_model_config overrides_of_model_kwargs rope_scaling"
         ): Refused("Give a folder with that config as the model."),
-        "pretrain_multipack_attn": Refused("Give this as true, with --join-documents.", (True,)),
+        "pretrain_multipack_attn": Refused("Set this to true, with --join-documents.", (True,)),
         (
             "gptq peft relora relora_steps lisa_n_layers lora_target_parameters lora_rank_pattern "
             "lora_alpha_pattern peft_layers_to_transform peft_layer_replication peft_init_lora_weights "
@@ -164,7 +164,7 @@ DATASET = by_name(
         "preprocess_shards": PLANNED,
         "template_thinking_key": Ignored("the chat template shows where it reads reasoning"),
         "train_on_eos train_on_eot": Refused("The end of every trained turn is trained.", ("turn",)),
-        "message_field_training_detail": Refused("An answer is trained as a whole."),
+        "message_field_training_detail": Refused("A response is trained as a whole."),
         "drop_system_message split_thinking input_transform": Refused("Give --data.format, a function."),
         "shards shards_idx skip trust_remote_code": Refused(),
     }
@@ -184,7 +184,7 @@ PREFERENCE = by_name(
             Combined("data.format")
         ),
         **{
-            f"{part}_format": Refused("An answer is its text and the end token.", (f"{{{part}}}",))
+            f"{part}_format": Refused("A response is its text and the EOS token.", (f"{{{part}}}",))
             for part in ("chosen", "rejected", "completion")
         },
     }

@@ -21,15 +21,15 @@ SHARED: dict[str, Rule] = {
             "optim": Key("optimizer", OPTIMIZERS | {"adamw_torch_4bit": "adamw8bit"}),
             "deepspeed": Combined("shard"),
             "simpo_gamma": Combined("simpo_gamma"),
-            "loraplus_lr_ratio": Refused("An adapter's matrices have one rate."),
+            "loraplus_lr_ratio": Refused("An adapter's matrices share one learning rate."),
             "loraplus_lr_embedding": Ignored("it only matters with loraplus_lr_ratio"),
             "fp8": Refused("Give --precision bf16 and --fp8 false."),
         }
     ),
 }
-NO_ADAPTER = Refused("Give the adapter as --model, which goes on with it, and this key as null.")
+NO_ADAPTER = Refused("To continue an adapter, give it as --model and set this key to null.")
 FOUR_BITS = Ignored("4-bit weights are stored in one way, as NF4")
-IN_TRACKER = Ignored("give it to the tracker by its own variables, such as WANDB_PROJECT")
+IN_TRACKER = Ignored("set it with the tracker's own variables, such as WANDB_PROJECT")
 MAX_LENGTH = Alias("max_seq_length")
 _STOCK_DEEPSPEED = re.compile(r"(?:zero|ds_z)([0-3])\w*\.json")
 
@@ -44,7 +44,7 @@ def of_tool(config: Config, path: Path) -> Keys:
 
 def unquantized(config: Config, name: str) -> None:
     config.notices.append(
-        f"{name}: the frozen weights are not rounded to 8 bits here, and take twice that memory. "
+        f"{name}: the frozen weights are not quantized to 8 bits here, and take twice that memory. "
         "For less, give --quantize 4bit."
     )
 
@@ -75,7 +75,7 @@ def _deepspeed(config: Config, path: Path) -> Keys:
             way_out = "Set it in the config, and make it 'auto' in DeepSpeed's file."
             raise SettingError(refusal(f"deepspeed's {key}", way_out))
     config.notices.append(
-        "deepspeed is not used: weights are sharded under its stage 3, or where they must be."
+        "deepspeed is not used: weights are sharded under its stage 3, or if the model does not fit."
     )
     zero = given.get("zero_optimization")
     return {"shard": True} if isinstance(zero, dict) and zero.get("stage") == 3 else {}

@@ -48,7 +48,7 @@ class Config(Given):
     def text(self, name: str) -> str:
         """Empty for one that is not set."""
         if isinstance(value := self[name], list | dict | bool):
-            raise SettingError(f"{self.said(name)}: {value!r:.80} should be a text.")
+            raise SettingError(f"{self.said(name)}: {value!r:.80} should be a string.")
         return "" if value is None else str(value)
 
     def names(self, name: str) -> list[str]:

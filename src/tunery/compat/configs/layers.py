@@ -48,7 +48,7 @@ def frozen(model: PreTrainedModel, trains: Callable[[str, int], bool]) -> list[s
     trained = {weight for name, weight in weights if trains(name, layers)}
     if not trained:
         raise SettingError(
-            f"The config freezes every weight. Names look like {weights[len(weights) // 2][0]}."
+            f"The config freezes every parameter. Names look like {weights[len(weights) // 2][0]}."
         )
     busy = {part for name, weight in weights if weight in trained for part in _prefixes(name)}
     idle = (next((part for part in _prefixes(name) if part not in busy), None) for name, _ in weights)

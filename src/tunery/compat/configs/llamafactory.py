@@ -42,10 +42,10 @@ def translate(config: Config, path: Path) -> Wanted:
 
 
 def _images(config: Config, wanted: Wanted) -> None:
-    tower, projector = config.on("freeze_vision_tower"), config.on("freeze_multi_modal_projector")
-    wanted.language_only = tower and projector
+    encoder, projector = config.on("freeze_vision_tower"), config.on("freeze_multi_modal_projector")
+    wanted.language_only = encoder and projector
     if wanted.trains and not wanted.language_only:
-        what = "finetuning_type freeze with image layers that train"
+        what = "finetuning_type freeze with trainable vision layers"
         raise SettingError(
             refusal(what, "Give finetuning_type full, and list the frozen layers in --freeze.")
         )
@@ -53,11 +53,11 @@ def _images(config: Config, wanted: Wanted) -> None:
         "images" in s.get("format", ()) for s in wanted.keys["data"]
     ):
         wanted.images["image_size"] = math.isqrt(config.count("image_max_pixels"))
-    if not tower:
+    if not encoder:
         wanted.images["train_vision"] = True
         if projector:
             config.notices.append(
-                "freeze_multi_modal_projector: where the tower trains, the projector does too."
+                "freeze_multi_modal_projector: the projector always trains with the vision encoder."
             )
 
 
@@ -85,7 +85,7 @@ def _tokens(config: Config, method: str) -> Keys:
     if method == "text":
         return keys | {"join_documents": config.on("packing")}
     if config.on("packing") and not config.on("neat_packing"):
-        config.notices.append("packing: examples never see each other here, as with neat_packing.")
+        config.notices.append("packing: examples never attend to each other here, as with neat_packing.")
     if method == "sft":
         last = "last" if config.on("mask_history") else "answers"
         keys["train_on"] = "all" if config.on("train_on_prompt") else last

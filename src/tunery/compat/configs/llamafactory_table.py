@@ -51,24 +51,24 @@ OWN = by_name(
         "use_swanlab swanlab_project swanlab_run_name swanlab_mode swanlab_api_key": Ignored(
             "that tracker is not supported"
         ),
-        "max_length": Ignored("there it only limits generated answers, as `max_new_tokens` does here"),
+        "max_length": Ignored("there it only limits generation, as `max_new_tokens` does here"),
         "hf_hub_token": SHARED["token"],
         "do_sample temperature top_p top_k": Ignored("evaluation is greedy"),
         "video_max_pixels video_min_pixels video_fps video_maxlen audio_sampling_rate": Ignored(
-            "rows with video or audio are refused"
+            "video and audio are not supported"
         ),
         "image_min_pixels": Refused("Small images are left to the model's processor.", (1024,)),
         "media_dir": Refused("Images are looked for beside the file that names them."),
         "double_quantization": FOUR_BITS,
-        "quantization_method": Refused("4 bits are bitsandbytes' here.", ("bnb", "bitsandbytes")),
+        "quantization_method": Refused("4-bit quantization uses bitsandbytes.", ("bnb", "bitsandbytes")),
         "quantization_type": Refused(harmless=("nf4",)),
         "adapter_name_or_path": NO_ADAPTER,
         "ref_model ref_model_adapters": Refused("The reference is the model that the run starts from."),
         "reward_model": Refused("Write a recipe, with `method: ppo` and the model in `rewards`."),
         "tokenized_path": Refused(
-            "It may hold other rows than `dataset`. Give it as --data, and this as null."
+            "Its rows may differ from `dataset`. Give it as --data, and set this to null."
         ),
-        "tool_format": Refused("Tools are written by the model's own chat template."),
+        "tool_format": Refused("Tools are rendered by the model's own chat template."),
         "rope_scaling": Refused("Give a folder with that config as the model."),
         "ignore_pad_token_for_loss": Refused(harmless=(True,)),
         "eval_num_beams num_beams": Refused("Evaluation is greedy.", (1,)),

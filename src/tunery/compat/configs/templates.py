@@ -94,7 +94,7 @@ def template_keys(wanted: Wanted, tokenizer: Tokenizer, new_tokens: list[str]) -
     if wanted.template == BARE:
         wanted.config.notices.append(
             "As in Axolotl, these texts are joined without the chat template. The trained model's template "
-            "joins them so too. To frame them, give --template FILE, or null for the model's own."
+            "does the same. To use a template, give --template FILE, or null for the model's own."
         )
         start = "<bos>" * (tokenizer.bos_token_id in added_around(tokenizer)[0])
         return {"template": str(_kept(_Turns("", {"user": "{}", "assistant": "{}<eos>"}, start).jinja()))}
@@ -106,14 +106,14 @@ def template_keys(wanted: Wanted, tokenizer: Tokenizer, new_tokens: list[str]) -
     turns = next((t for key, t in _WRITTEN.items() if any(re.fullmatch(key, n) for n in names)), None)
     known = [*tokenizer.get_added_vocab(), *new_tokens]
     if turns and turns.mark not in own and (turns.mark in known or turns.mark[0] != "<" or not own):
-        wanted.config.notices.append(f"{said} is not the model's own, so its turns are written to a file.")
+        wanted.config.notices.append(f"{said} is not the model's own, so it is written to a Jinja file.")
         return {"template": str(_kept(turns.jinja()))}
     if not own or name in _NO_MODELS:
         raise SettingError(
             f"{said} is not the model's own, and is not supported. Give it as --template FILE."
         )
     if turns and turns.mark not in own:
-        said = f"Warning: {said.lower()} is for models with the token {turns.mark}, which this one lacks, and"
+        said = f"Warning: the template '{name}' needs the token {turns.mark}, which this model lacks, and"
     wanted.config.notices.append(
         f"{said} is taken to mean the model's own. For another, give --template FILE."
     )

@@ -1,4 +1,4 @@
-"""Classification and regression of texts and pairs, with the losses of the stock `transformers` heads.
+"""Classification and regression of texts and pairs, with the losses of the standard `transformers` heads.
 
 Try: tunery train --model google-bert/bert-base-cased --data reviews.csv --eval.holdout 0.1
 """
@@ -28,7 +28,7 @@ def _network(config: PreTrainedConfig) -> type[ClassifierNetwork]:
     if config.is_encoder_decoder:
         raise SettingError(
             f"method: classify needs an encoder or a decoder, and {config.model_type} is both. It can "
-            "learn to write the label: name the text and label with --columns.prompt and "
+            "learn to generate the label: name the text and label with --columns.prompt and "
             "--columns.completion, under --method sft."
         )
     return ClassifierNetwork
@@ -90,7 +90,7 @@ def _detect(job: Resolved, train: Stores) -> Task:
     if groups := task.lookalikes():
         alike = "; ".join(" and ".join(map(repr, group)) for group in groups[:5])
         warn(
-            f"The labels {alike} differ only in case or blanks, and are learned as different ones. "
+            f"The labels {alike} differ only in case or whitespace, and are learned as separate classes. "
             "To merge them, list one spelling of each label in --labels."
         )
     return task

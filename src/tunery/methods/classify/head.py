@@ -38,7 +38,7 @@ def with_head(job: Resolved, task: Task) -> Resolved:
     config.id2label = dict(enumerate(task.labels))
     config.label2id = {name: place for place, name in enumerate(task.labels)}
     config.problem_type = _PROBLEM_TYPES[task.kind]
-    if not is_encoder(config):  # the stock decoder finds each text's end by it
+    if not is_encoder(config):  # `transformers` finds each text's end by it
         config.get_text_config().pad_token_id = job.tokenizer.pad_token_id
     if lora:
         layers = dict.fromkeys(

@@ -97,11 +97,11 @@ class Episode:
             self.prompt = self._render(self.messages)
             prompt = self.context.prompt(self.prompt)
         except RowError as error:
-            raise DataError(f"Cannot ask {self.toolbox.where}: {error}") from error
+            raise DataError(f"Cannot render {self.toolbox.where}: {error}") from error
         if len(prompt) >= self._limit:
             raise DataError(
                 f"With its tools and what reset adds, the prompt of {self.toolbox.where} fills max_length "
-                f"({self._limit}), so no answer fits. Shorten it, or raise max_length."
+                f"({self._limit}), so no response fits. Shorten it, or raise max_length."
             )
         return prompt
 
@@ -115,7 +115,7 @@ class Episode:
             return prompt
         self.troubles["length"] = (
             f"An episode ended early, on {self.toolbox.where}: with {sum(len(m['content']) for m in news):,} "
-            f"characters of results, its chat passes {self._limit:,} tokens, so the model never read them. "
+            f"characters of results, its chat exceeds {self._limit:,} tokens, so the model never read them. "
             "Return less, or raise max_length. Such episodes are counted in unfinished."
         )
         return None
@@ -165,7 +165,7 @@ class Episode:
 
     def _text(self, method: str, value: object) -> str | None:
         if value is not None and not isinstance(value, str):
-            raise self._wrong(method, value, "a text")
+            raise self._wrong(method, value, "a string")
         return value and _encodable(value)
 
     def _wrong(self, method: str, value: object, wanted: str) -> TrainingError:

@@ -33,7 +33,7 @@ def refuse_unless_playable(job: Resolved) -> None:
         job.config.is_encoder_decoder or issubclass(job.network, ClassifierNetwork)
     ):
         raise SettingError(
-            "tools and environment need a causal model, and not an encoder-decoder or a classifier. "
+            "tools and environment need a causal LM, not an encoder-decoder or a classifier. "
             "Leave them out, or choose another model."
         )
 
@@ -98,8 +98,8 @@ class Episodes:
         where = f"line {info.line}" + f" of {prompt.source}" * bool(prompt.source)
         if info.opening is None:
             raise SettingError(
-                "This run's rows were prepared without tools or an environment. Start a new run from it with "
-                "--model, or evaluate it on rows that you give with --data."
+                "This run's rows were tokenized without tools or an environment. Start a new run from it "
+                "with --model, or evaluate it on rows that you give with --data."
             )
         return self._player.episode(info.opening, Toolbox(self._player.toolkit, where), seed)
 

@@ -73,7 +73,7 @@ def _schema(name: str, function: Callable[..., Any], alone: bool) -> Tool:
         return get_json_schema(described)
     except Exception as error:
         setting, otherwise = (
-            ("tools", "") if alone else ("environment", ", or start its name with _ if it is no tool")
+            ("tools", "") if alone else ("environment", ", or start its name with _ if it is not a tool")
         )
         raise SettingError(
             f"{setting}: {name} cannot be described to the model: {str(error).rstrip('.!')}. Give it a "

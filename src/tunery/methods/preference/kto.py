@@ -108,7 +108,7 @@ def _check(job: Resolved, train: Stores) -> None:
     bad, good = drawn / drawn.sum()
     if not (good and bad):
         instead = "To imitate them, give --method sft." if good else "Add some that are desirable."
-        warn(f"Every answer is {'un' * (not good)}desirable, and kto learns from having both. {instead}")
+        warn(f"Every response is {'un' * (not good)}desirable, and kto learns from having both. {instead}")
         return
     tilt = good * recipe.desirable_weight / (bad * recipe.undesirable_weight)
     if not 1 / _LOPSIDED <= tilt <= _LOPSIDED:
@@ -116,7 +116,7 @@ def _check(job: Resolved, train: Stores) -> None:
         if tilt < 1:
             flag = f"--desirable-weight {recipe.desirable_weight / tilt:.3g}"
         warn(
-            f"{good:.0%} of the answers are desirable, and with these weights the {'un' * int(tilt < 1)}"
+            f"{good:.0%} of the responses are desirable, and with these weights the {'un' * int(tilt < 1)}"
             f"desirable ones count {max(tilt, 1 / tilt):.3g} times as much as the others. "
             f"To balance them, give {flag}."
         )

@@ -36,8 +36,10 @@ _REWARD = Role(
 OWN_REWARD = "get_reward"
 """In `rewards`, the environment's own. An episode's record holds its value under the same name."""
 _OF_ENVIRONMENT = replace(_REWARD, if_named={"values": OWN_REWARD})
-_LIVE = "environments"
-_WITH_ENVIRONMENTS = replace(_REWARD, if_named={**_REWARD.if_named, _LIVE: _LIVE}, live=[_LIVE])
+_ENVIRONMENTS = "environments"
+_WITH_ENVIRONMENTS = replace(
+    _REWARD, if_named={**_REWARD.if_named, _ENVIRONMENTS: _ENVIRONMENTS}, live=[_ENVIRONMENTS]
+)
 
 
 def of_one_answer(example: Example, answer: str, ids: Sequence[int]) -> dict[str, Any]:
@@ -63,7 +65,7 @@ class Rewards:
             else RowFunction(role, *_resolve(reward, answer_pattern, find_model))
             for reward in rewards
         ]
-        self._of_environments = [f for f in self._functions if has_environment and f.names(_LIVE)]
+        self._of_environments = [f for f in self._functions if has_environment and f.names(_ENVIRONMENTS)]
         self.names = [function.name for function in self._functions]
         if twice := next((name for name in self.names if self.names.count(name) > 1), None):
             raise SettingError(f"rewards: two are called '{twice}'. Give one as {{path: …, name: other}}.")
@@ -89,8 +91,8 @@ class Rewards:
             )
         if not answered:
             raise SettingError(
-                f"rewards: {self._compared[0]} compares a completion with the row's own answer, and no row "
-                "has one as a text. Name its column with --columns.completion."
+                f"rewards: {self._compared[0]} compares a completion with the row's reference, and no row "
+                "has one as text. Name its column with --columns.completion."
             )
 
     @property
@@ -103,14 +105,13 @@ class Rewards:
 
     def load(self, device: Device, album: Album | None = None) -> None:
         self._album = album
-        for function in self._functions:
-            if isinstance(function.call, ModelReward):
-                function.call.load(device)
+        for model in self.models:
+            model.load(device)
 
     @torch.no_grad()
     def read_environments(self, records: Sequence[Record], environments: Sequence[object]) -> list[Record]:
         """What each record gains from the functions of `environments`, which cannot leave a process."""
-        whole = [{**record, _LIVE: one} for record, one in zip(records, environments, strict=True)]
+        whole = [{**record, _ENVIRONMENTS: one} for record, one in zip(records, environments, strict=True)]
         values = {function.name: function(whole) for function in self._of_environments}
         return [{"rewarded": {name: each[n] for name, each in values.items()}} for n in range(len(whole))]
 

@@ -62,8 +62,8 @@ class MaskedFeed(FeedPlan):
 def _network(config: PreTrainedConfig) -> type[LanguageNetwork]:
     if not is_encoder(config):
         raise SettingError(
-            f"method: mlm needs a masked model such as BERT, and {config.model_type} is not one. "
-            "A causal model learns raw text with --method text."
+            f"method: mlm needs a masked LM such as BERT, and {config.model_type} is not one. "
+            "A causal LM learns raw text with --method text."
         )
     return MaskedNetwork
 

@@ -46,7 +46,7 @@ METRICS = {
 READS_ROWS = ("long_rows", "system", "template", "template_args", "date", "eos_token", "append_eos")
 """The keys of every method whose rows are prompts and answers."""
 READS_ANSWERS = (*READS_ROWS, "max_new_tokens", "eval.samples")
-"""Those of one whose model also writes answers."""
+"""Those of one whose model also generates."""
 READS_DROPOUT = ("dropout", "lora.dropout")
 
 
@@ -92,7 +92,7 @@ class OwnLoss(CrossEntropy):
         check("returned", losses)
         if logprobs.requires_grad:
             logprobs.register_hook(partial(check, "has the gradient"))
-        # The function may give constants for all of a pass, which must still have a backward pass.
+        # The function may give constants for a whole micro-batch, which must still have a backward pass.
         sums = batch.sum_by_example((losses + 0 * logprobs) * batch.weights)
         return Loss(sums, {"cross_entropy": Mean(-logprobs @ batch.weights, batch.weights.sum())})
 
@@ -103,7 +103,7 @@ def objective(job: Resolved, network: LanguageNetwork) -> CrossEntropy:
         return CrossEntropy()
     if network.device.fixed_shapes:
         raise SettingError(
-            f"loss: {network.device.kind} would compile it again for each length. Choose another --device."
+            f"loss: {network.device.kind} would recompile it for each length. Choose another --device."
         )
     function = UserLoss(job.recipe.loss)
     return OwnLoss(
@@ -122,7 +122,7 @@ def check_loss(job: Resolved, train: Stores) -> None:
 def network(config: PreTrainedConfig) -> type[LanguageNetwork]:
     if is_encoder(config):
         raise SettingError(
-            f"method: {config.model_type} is an encoder, which cannot write answers. "
+            f"method: {config.model_type} is an encoder, which cannot generate text. "
             "Train it with --method classify or mlm, or choose a model that generates."
         )
     return Seq2SeqNetwork if config.is_encoder_decoder else CausalNetwork

@@ -41,11 +41,11 @@ def with_holdout(job: Resolved, train: Stores) -> Resolved:
 
 def _network(config: PreTrainedConfig) -> type[LanguageNetwork]:
     if is_encoder(config):
-        raise SettingError(f"method: {config.model_type} is a masked model. Train it with --method mlm.")
+        raise SettingError(f"method: {config.model_type} is a masked LM. Train it with --method mlm.")
     if config.is_encoder_decoder:
         raise SettingError(
-            f"method: {config.model_type} is an encoder-decoder, which learns from prompts and answers, "
-            "not from raw text. Give it such rows, or choose a causal model."
+            f"method: {config.model_type} is an encoder-decoder, which learns from prompts and targets, "
+            "not from raw text. Give it such rows, or choose a causal LM."
         )
     return CausalNetwork
 

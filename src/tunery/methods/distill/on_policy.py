@@ -1,4 +1,4 @@
-"""The student's own answers to bare prompts. Each step samples afresh, so a checkpoint holds none."""
+"""The student's own completions of bare prompts. Each step samples afresh, so a checkpoint holds none."""
 
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
@@ -8,7 +8,6 @@ import numpy as np
 
 from tunery.core.types import Completion, Example, Feed, Ids, Prompted, Stateful, Tokens
 from tunery.loop.executor import Executor
-from tunery.methods.distill.divergence import Divergence
 from tunery.methods.method import FeedPlan, Resolved
 from tunery.models.networks.network import Network
 from tunery.sampling.generator import Sample
@@ -23,7 +22,7 @@ def _asked(prompt: Example) -> Ids:
     return prompt.parts[0].ids[: prompt.read(Prompted).prompt_length]
 
 
-def _room(job: Resolved, prompt: Example) -> int:
+def _token_limit(job: Resolved, prompt: Example) -> int:
     return min(job.recipe.max_new_tokens, (job.recipe.max_length or 0) - len(_asked(prompt)))
 
 
@@ -36,7 +35,7 @@ def _with_answer(prompt: Example, ids: Ids, text: str = "") -> Example:
 
 
 def _stops(job: Resolved, network: Network) -> set[int]:
-    """A row that only pads the student's head may be none of the teacher's, so nothing can follow it."""
+    """An id that only pads the student's vocabulary may be missing from the teacher's, so it ends a row."""
     padding = range(len(job.tokenizer), len(network.stock.get_input_embeddings().weight))
     return {*stop_tokens(network.stock, job.tokenizer), *padding}
 
@@ -52,15 +51,15 @@ def _answered(
         samples = sample(
             executor.network,
             list(map(_asked, prompts)),
-            max_new_tokens=max(_room(job, prompt) for prompt in prompts),
+            max_new_tokens=max(_token_limit(job, prompt) for prompt in prompts),
             stop_ids=_stops(job, executor.network),
             temperature=temperature,
             seeds=[int(seed.generate_state(1, np.uint64)[0]) for seed in seeds],
         )
         answers = []
         for prompt, found in zip(prompts, samples, strict=True):
-            if len(found.ids) > (room := _room(job, prompt)):
-                found = Sample(found.ids[:room], found.logprobs[:room], stopped=False)
+            if len(found.ids) > (limit := _token_limit(job, prompt)):
+                found = Sample(found.ids[:limit], found.logprobs[:limit], stopped=False)
             answers.append(_with_answer(prompt, found.ids, answer_text(job.tokenizer, found)))
         return answers
 
@@ -73,7 +72,7 @@ def answered_for_scoring(job: Resolved, executor: Executor, examples: Mapping[in
     return _answered(job, executor, examples, 1.0, _EVALUATION)
 
 
-class Lessons(FeedPlan[Divergence]):
+class OnPolicyFeed(FeedPlan):
     @cached_property
     def generates(self) -> bool:
         return any(isinstance(e.info, Prompted) for found in self.data.sets.values() for e in found)
@@ -81,23 +80,16 @@ class Lessons(FeedPlan[Divergence]):
     def largest(self, example: Example) -> Example:
         if not isinstance(example.info, Prompted):
             return example
-        return _with_answer(example, np.resize(_asked(example), _room(self.job, example)))
+        return _with_answer(example, np.resize(_asked(example), _token_limit(self.job, example)))
 
-    def start(
-        self, objective: Divergence, executor: Executor, steps: int
-    ) -> tuple[Feed, Mapping[str, Stateful]]:
-        return _AnsweringFeed(self, executor, steps) if self.generates else self.data, {}
-
-
-class _AnsweringFeed:
-    def __init__(self, plan: Lessons, executor: Executor, steps: int) -> None:
-        self._job, self._data, self._executor, self._steps = plan.job, plan.data, executor, steps
-        self.steps_per_epoch = plan.steps_per_epoch
+    def start(self, objective: object, executor: Executor, steps: int) -> tuple[Feed, Mapping[str, Stateful]]:
+        self._executor, self._steps = executor, steps
         self.metrics: dict[str, float] = {}
         self.samples: list[dict[str, str]] = []
+        return self if self.generates else self.data, {}
 
     def examples(self, step: int) -> list[Example]:
-        job, given = self._job, self._data.examples(step)
+        job, given = self.job, self.data.examples(step)
         temperature = job.recipe.rollout.temperature
         examples = _answered(job, self._executor, dict(enumerate(given)), temperature, _TRAINING, step)
         own = [(_asked(old), new) for old, new in zip(given, examples, strict=True) if new is not old]
