@@ -34,7 +34,7 @@ def _refuse_combinations(command: Given) -> None:
         way_out = "In its place, give --gradient_accumulation_steps."
         raise SettingError(refusal("--accelerator_config with num_steps", way_out))
     if command.number("eval_delay") and command.on("load_best_model_at_end"):
-        warn("--eval_delay is not applied, so an earlier evaluation can be the best too.")
+        warn("--eval_delay is not applied, so an earlier checkpoint may be chosen as the best.")
     if {"train", "validation"} & set(str(command["remove_splits"]).split(",")):
         way_out = "Name the splits to use, with --train_split_name and --validation_split_name."
         raise SettingError(refusal("--remove_splits with train or validation", way_out))
@@ -42,7 +42,7 @@ def _refuse_combinations(command: Given) -> None:
         _warn_of_second_download(Path(str(command["cache_dir"])).expanduser())
     if (template := command["chat_template_path"]) and not Path(str(template)).expanduser().is_file():
         raise SettingError(
-            f"--chat_template_path {template} is no file, and another model's template is not copied. "
+            f"--chat_template_path {template} is not a file, and another model's template is not copied. "
             "Give its chat_template.jinja, with --new-tokens and --eos_token for the tokens that it needs."
         )
 
@@ -62,7 +62,8 @@ def _warn_of_second_download(cache: Path) -> None:
 def _optimizer(command: Given) -> Keys:
     keys: Keys = {
         "batch_size": command.count("per_device_train_batch_size")
-        * command.count("gradient_accumulation_steps")
+        * command.count("gradient_accumulation_steps"),
+        "betas": [command.number("adam_beta1"), command.number("adam_beta2")],
     }
     if command.number("max_steps") > 0:
         keys["steps"] = command.count("max_steps")
@@ -73,11 +74,8 @@ def _optimizer(command: Given) -> Keys:
         command.notices.append(
             "Their `constant` schedule has no warm-up. For one, give constant_with_warmup."
         )
-    elif warmup:
-        keys["warmup"] = warmup
-    if command.given.keys() & {"adam_beta1", "adam_beta2"}:
-        keys["betas"] = [command.number("adam_beta1"), command.number("adam_beta2")]
-    return keys
+        warmup = 0
+    return keys | {"warmup": warmup}
 
 
 def _hardware(command: Given) -> Keys:
@@ -121,7 +119,7 @@ def _saving(command: Given) -> Keys:
     if every := _interval(command, "save_strategy", "save_steps", "best"):
         limited = command.number("save_total_limit") > 0
         return {"save.every": every, "save.keep": command.count("save_total_limit") if limited else "all"}
-    command.notices.append("One checkpoint is kept all the same, so that the run can be resumed.")
+    command.notices.append("One checkpoint is still kept, so that the run can be resumed.")
     return {"save.keep": 1}
 
 
@@ -136,7 +134,7 @@ def _destination(command: Given) -> Keys:
     place = Path(checkpoint).expanduser().absolute()
     if checkpoint.lower() != "true" and place not in (out, out / "checkpoints" / "last"):
         raise SettingError(
-            f"{command.said('resume_from_checkpoint')} {checkpoint}: give true to go on from the last "
+            f"{command.said('resume_from_checkpoint')} {checkpoint}: give true to resume from the last "
             "checkpoint in the output folder, or `tunery resume RUN --checkpoint STEP --out NEW`. "
             "A Trainer's checkpoint can be the model of a new run."
         )

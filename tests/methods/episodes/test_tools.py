@@ -165,7 +165,7 @@ def test_a_supervised_run_predicts_with_tools(caller, tiny, tmp_path):
         "dog",
         "cat",
     ]
-    with pytest.raises(SettingError, match="need a causal model"):
+    with pytest.raises(SettingError, match="need a causal LM"):
         tunery.predict(tiny("t5"), ROWS[:1], tmp_path / "b.jsonl", tools=[look], **EXACT)
 
 
@@ -228,6 +228,24 @@ def test_an_environment_may_write_the_whole_prompt(job):
     assert rig.job.tokenizer.decode(rig.examples[0].parts[0].ids).startswith(
         "look <|im_start|>user\n!<|im_end|>"
     )
+
+
+@pytest.mark.parametrize("plain", [True, False], ids=["plain", "async"])
+@pytest.mark.parametrize("method", ["reset", "respond", "get_reward"])
+def test_an_environment_that_hangs_times_out(method, plain):
+    release = threading.Event()
+
+    async def doze(*_):
+        await asyncio.sleep(1000)
+
+    game = type("Game", (), {method: (lambda *_: release.wait()) if plain else doze})
+    toolbox = Toolbox(Toolkit(EpisodeSettings(environment=game, tool_timeout=0.01)), "line 7")
+    toolbox.environment = game()
+    with pytest.raises(
+        TrainingError, match=f"{method} timed out after 0.01 seconds, on line 7.*tool-timeout"
+    ):
+        (toolbox.reset({}) if method == "reset" else toolbox.ask(method)).result(20)
+    release.set()
 
 
 def test_a_fault_of_the_environment_names_its_row(job):

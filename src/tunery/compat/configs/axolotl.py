@@ -9,6 +9,7 @@ from tunery.compat.configs.axolotl_table import DEFAULTS, RULES
 from tunery.compat.configs.common import of_tool, unquantized
 from tunery.compat.configs.config import Config, Tool, Wanted
 from tunery.compat.rules import Keys, refusal
+from tunery.compat.table import TRL_BETA
 from tunery.compat.translation import adapter, as_simpo
 from tunery.core.errors import SettingError
 
@@ -38,8 +39,8 @@ def _as_trainer(config: Config) -> None:
     if config["learning_rate"] is None and "lr" not in config.ours:
         raise SettingError("learning_rate is required in an Axolotl config.")
     if config["batch_size"] and "gradient_accumulation_steps" not in config.given:
-        passes = config.count("batch_size") // config.count("per_device_train_batch_size")
-        config.assume("gradient_accumulation_steps", passes)
+        accumulation = config.count("batch_size") // config.count("per_device_train_batch_size")
+        config.assume("gradient_accumulation_steps", accumulation)
     if "warmup_steps" in config.given:
         config.assume("warmup_ratio", 0)
     for kind in ("eval", "save"):
@@ -81,9 +82,8 @@ def _as_trainer(config: Config) -> None:
 def _method(config: Config) -> Keys:
     if not config["rl"]:
         return {"method": "reward" if config.on("reward_model") else "sft"}
-    keys = {"method": config.choice("rl", _METHODS)}
-    if beta := next((key for key in ("rl_beta", "dpo_beta", "orpo_alpha") if config[key]), None):
-        keys["beta"] = config.number(beta)
+    betas = (config.number(key) for key in ("rl_beta", "dpo_beta", "orpo_alpha") if config[key])
+    keys = {"method": config.choice("rl", _METHODS), "beta": next(betas, TRL_BETA)}
     if keys["method"] == "simpo":
         return as_simpo(config) | keys | {"simpo_gamma": config.number("simpo_gamma")}
     return keys
@@ -94,7 +94,7 @@ def _hardware(config: Config) -> Keys:
         if plugin.rpartition(".")[2] not in _FAST_PLUGINS:
             raise SettingError(refusal(f"plugins: {plugin}", "Axolotl's plugins are not run."))
     if config["plugins"]:
-        config.notices.append("Ignoring plugins: these only bring kernels, and tunery has its own.")
+        config.notices.append("Ignoring plugins: these only add kernels, and tunery has its own.")
     if config.on("bf16") or config.on("bfloat16"):
         return {"precision": "bf16"}
     if config.on("fp16") or config.on("float16"):
@@ -132,7 +132,7 @@ def _compiled(config: Config, name: str, pattern: str) -> re.Pattern[str]:
         return re.compile(pattern)
     except re.error as error:
         raise SettingError(
-            f"{config.said(name)}: {pattern!r:.80} is no regular expression: {error}."
+            f"{config.said(name)}: {pattern!r:.80} is not a regular expression: {error}."
         ) from error
 
 
