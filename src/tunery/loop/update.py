@@ -27,13 +27,13 @@ class Update(Stateful, Protocol):
 
 def learning_rate(settings: Optimizing, step: int, steps: int) -> float:
     """The rate of update `step` (from 1) of `steps`. It is never 0, so that no step's examples are wasted."""
-    assert settings.lr is not None
+    assert settings.lr is not None and settings.schedule
     warmup = math.ceil(settings.warmup * steps if settings.warmup < 1 else settings.warmup)
     if step <= warmup:
         return settings.lr * step / warmup
     done = (step - 1 - warmup) / (steps - warmup)
     factors = {"constant": 1.0, "linear": 1 - done, "cosine": (1 + math.cos(math.pi * done)) / 2}
-    return settings.lr * factors[settings.schedule or "cosine"]
+    return settings.lr * factors[settings.schedule]
 
 
 class AdamW:

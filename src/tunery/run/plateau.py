@@ -77,7 +77,7 @@ def _evaluation_improved(events: Sequence[Event], name: str, sign: int) -> bool:
 def _rl_advice(job: Resolved, latest: Sequence[Event]) -> str:
     recipe = job.recipe
     if recipe.method == "grpo" and np.mean([step["equal_groups"] for step in latest]) > 0.8:
-        return "Most groups' rewards are all equal. Try a reward with partial credit, or a larger --rollout.group."
+        return "Most groups have equal rewards. Try partial credit, or a larger --rollout.group."
     flag, size = (
         ("--trpo.max-kl", recipe.trpo.max_kl) if recipe.method == "trpo" else ("--lr", recipe.lr or 0)
     )

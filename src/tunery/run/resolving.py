@@ -98,7 +98,9 @@ def _completed(
     job = Resolved(
         method=method, recipe=recipe, base=base, config=config, tokenizer=tokenizer, network=network
     )
-    job = method.resolve(job).with_defaults(date=today(), max_length=4096, epochs=None if recipe.steps else 1)
+    job = method.resolve(job).with_defaults(
+        date=today(), max_length=4096, schedule="cosine", epochs=None if recipe.steps else 1
+    )
     if (lora := job.recipe.lora) and lora.alpha is None:
         job = job.with_settings(lora=lora.changed(alpha=2.0 * lora.rank))
     return with_rewards(job)

@@ -50,7 +50,7 @@ class Rollout(Section):
 
 class Kl(Section):
     coefficient: NonNegativeFloat | None = None
-    """The penalty for each nat of KL from the base model. Default: 0.04 with a reward model or target, else 0."""
+    """The weight of the KL penalty. Default: 0.04 with a reward model or a target, else 0."""
     target: PositiveFloat | None = None
     """The KL per token that the coefficient is adapted to hold. Default: the coefficient is fixed."""
 
@@ -76,13 +76,13 @@ class Nlpo(Section):
 
 
 class Trpo(Section):
-    max_kl: PositiveFloat = 0.01
+    max_kl: PositiveFloat = 0.1
     """The most that one update may move the policy, in KL per token."""
-    iterations: PositiveInt = 10
+    iterations: PositiveInt = 2
     """Conjugate gradient steps in an update."""
     damping: PositiveFloat = 0.1
     """What is added to the diagonal of the Fisher matrix."""
-    fisher_share: Annotated[float, Field(gt=0, le=1)] = 0.125
+    fisher_share: Annotated[float, Field(gt=0, le=1)] = 0.25
     """The share of a batch's completions from which the Fisher matrix is estimated."""
 
 
@@ -94,7 +94,7 @@ class EpisodeSettings(Section):
     max_turns: Annotated[InChat[Adjustable[PositiveInt]], Needs.EPISODES] = 8
     """The most answers that the model gives in an episode."""
     tool_timeout: Annotated[InChat[Adjustable[PositiveFloat]], Needs.EPISODES] = 60.0
-    """The seconds that a tool may take, after which the model is told that it timed out."""
+    """Seconds for a tool's call, whose time-out the model is told of; an environment's stops the run."""
 
     @property
     def has_episodes(self) -> bool:

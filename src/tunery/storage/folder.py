@@ -64,6 +64,7 @@ class Run:
         recipe = read_yaml(file := self.path / "recipe.yaml")
         if lacking := [key for key in _ALWAYS_RECORDED if key not in recipe]:
             raise StorageError(f"{file} has no '{lacking[0]}', so it is cut short. Restore it from a copy.")
+        recipe.get("trpo", {}).setdefault("fisher_share", 1.0)  # as it was before the key existed
         return recipe
 
     @property

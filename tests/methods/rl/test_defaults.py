@@ -7,7 +7,7 @@ from harness import EXACT, Rig, losses, stop_at
 from pytest import approx
 
 import tunery
-from tunery.methods.rl.defaults import with_rl_defaults
+from tunery.methods.rl.method import with_rl_defaults
 from tunery.methods.rl.trpo import TrustRegion
 from tunery.models.networks.frozen import Reference
 from tunery.run.resolving import resolve
@@ -41,8 +41,10 @@ def test_the_kl_penalty_is_for_rewards_that_are_models(recipe, changes, expected
     [
         (576, {}, 5e-5),
         (4096, {}, 1.9e-6),
-        (576, {"lora": {"rank": 4}}, 2e-4),
-        (4096, {"lora": {"rank": 4}}, 2e-5),
+        (576, {"lora": {"rank": 4}}, 5e-4),
+        (576, {"lora": {"rank": 64}}, 2.5e-4),
+        (576, {"lora": {"rank": 16, "rslora": True}}, 2.5e-4),
+        (4096, {"lora": {"rank": 4}}, 1.9e-5),
         (576, {"batch_size": 1024}, 1e-4),
         (576, {"batch_size": 4}, 2.5e-5),
         (576, {"lr": 0}, 0),
@@ -82,13 +84,14 @@ def test_trpo_takes_its_fisher_products_on_a_share_of_the_batch(recipe, monkeypa
         TrustRegion, "fisher", lambda self, rows, v: sizes.append(len(rows)) or fisher(self, rows, v)
     )
     rig = Rig(**recipe("trpo", trpo={"iterations": 2, "fisher_share": 0.25}, batch_size=10))
-    assert 0.002 < rig.update(1, rig.examples)["step_kl"] <= 0.01
+    assert 0.01 < rig.update(1, rig.examples)["step_kl"] <= 0.1
     assert sizes == [3, 3]
 
 
 def test_a_run_from_before_these_defaults_restarts_with_its_own(recipe, tmp_path):
-    earlier = {"kl": 0.04, "schedule": "cosine", "trpo": {"iterations": 2, "fisher_share": 1}, "lr": 1e-5}
-    command = recipe("trpo", steps=3, batch_size=4)
+    earlier = {"kl": 0.04, "schedule": "cosine", "lr": 1e-5}
+    earlier["trpo"] = {"max_kl": 0.01, "iterations": 10, "fisher_share": 1}
+    command = recipe("trpo", steps=3, batch_size=4, trpo={})
     whole = tunery.train(**command | earlier, out=tmp_path / "whole")
     run = tunery.train(**command | earlier, out=tmp_path / "run", callbacks=[stop_at(1)])
     for file in (run.path / "recipe.yaml", run.path / "asked.yaml"):

@@ -14,6 +14,7 @@ from tunery.data.encoders.pairs import PairEncoder
 from tunery.data.encoders.prompts import BasePromptEncoder
 from tunery.data.readers.base import Opened
 from tunery.data.store.prepare import Encoder
+from tunery.methods.learning_rates import dpo_rate
 from tunery.methods.method import Method, Resolved, against_reference
 from tunery.methods.preference.losses import PAIR_METRICS, Preference
 from tunery.methods.supervised import sft
@@ -38,7 +39,7 @@ def encoder(kind: type[BasePromptEncoder], job: Resolved, opened: Opened, evalua
 
 
 def with_rate(job: Resolved) -> Resolved:
-    return sft.resolve(job.with_defaults(lr=5e-5 if job.recipe.lora else 2e-6))
+    return sft.resolve(job.with_defaults(lr=dpo_rate(job)))
 
 
 METHOD: Method = Method(

@@ -16,7 +16,8 @@ from tunery.data.store.feed import DataFeed
 from tunery.loop.executor import Executor
 from tunery.methods.episodes.rollouts import EVALUATED, Episodes, episode_encoder, with_episodes
 from tunery.methods.method import Companion, FeedPlan, Method, Resolved, Scores, against_reference
-from tunery.methods.rl.defaults import with_rl_defaults
+from tunery.methods.learning_rates import rl_rate
+from tunery.methods.rewards.rewards import is_model
 from tunery.methods.rl.policy import KL_SAMPLE, Algorithm, Policy
 from tunery.methods.rl.rollouts import RolloutFeed, completed, completion_text
 from tunery.methods.rl.schedule import Schedule
@@ -88,6 +89,16 @@ def _resolve(algorithm: Algorithm, job: Resolved) -> Resolved:
     Schedule(rollout, recipe)  # it refuses sizes that do not divide
     job = with_episodes(job)
     return sft.resolve(job)
+
+
+def with_rl_defaults(job: Resolved) -> Resolved:
+    kl = job.recipe.kl
+    if kl.coefficient is None:
+        # A policy that strays far enough finds a reward model's blind spots. A rule has fewer.
+        penalized = kl.target or any(is_model(reward.path) for reward in job.recipe.rewards)
+        job = job.with_settings(kl=kl.changed(coefficient=0.04 if penalized else 0.0))
+    # The policy makes its own data, so the last rollouts have as much to teach as the first.
+    return job.with_defaults(schedule="constant", lr=rl_rate(job))
 
 
 def _objective(algorithm: Algorithm, job: Resolved, network: LanguageNetwork) -> Policy:

@@ -51,6 +51,8 @@ def conjugate_gradient(
     solution, residual, direction = torch.zeros_like(target), target.clone(), target.clone()
     first = size = float(_dot(residual, residual))
     for _ in range(iterations):
+        if size <= 1e-10 * first:
+            break
         bent = product(direction)
         curvature = float(_dot(direction, bent))
         if not curvature > 0:  # only rounding can do that
@@ -59,8 +61,6 @@ def conjugate_gradient(
         residual.sub_(bent, alpha=size / curvature)
         del bent  # before the next product makes another
         before, size = size, float(_dot(residual, residual))
-        if size <= 1e-10 * first:
-            break
         torch.add(residual, direction, alpha=size / before, out=direction)
     return solution
 

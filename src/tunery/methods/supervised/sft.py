@@ -26,6 +26,7 @@ from tunery.data.encoders.supervised import SupervisedEncoder
 from tunery.data.readers.base import Opened
 from tunery.data.store.prepare import Encoder
 from tunery.loop.objective import Loss, Mean
+from tunery.methods.learning_rates import supervised_rate
 from tunery.methods.method import Method, Resolved, Scores, Stores
 from tunery.methods.supervised.user_loss import REFERENCE, UserLoss
 from tunery.models.batch import Batch
@@ -133,14 +134,7 @@ def resolve(job: Resolved) -> Resolved:
         job = replace(job, tokenizer=with_source_template(job.tokenizer, job.recipe)).with_defaults(
             max_length=1024
         )
-    # No one rate suits all sizes: Adam's step on a layer's output grows with its width.
-    return job.with_defaults(
-        lr=2e-4 if job.recipe.lora else min(2e-4, round(0.12 / hidden_size(job.config), 6))
-    )
-
-
-def hidden_size(config: PreTrainedConfig) -> int:
-    return getattr(config.get_text_config(), "hidden_size", None) or 2048
+    return job.with_defaults(lr=supervised_rate(job))
 
 
 def start_token(job: Resolved) -> int | None:

@@ -20,6 +20,9 @@ from tunery.settings.recipe import Destination, Recipe, recipe_keys
 from tunery.settings.scopes import Scope
 from tunery.storage.folder import ASKED, Run, record_of
 
+_EARLIER_DEFAULTS = (("kl.coefficient", 0.04), ("trpo.iterations", 10), ("trpo.max_kl", 0.01))
+"""A run records what its command left open as the default of its day."""
+
 
 @dataclass(frozen=True)
 class Change:
@@ -69,7 +72,8 @@ def restart(run: Run, recipe: Recipe) -> Change:
     first = as_plain(make_recipe(read_yaml(run.path / ASKED))) if recorded else saved
     changes, whole = {}, anchored(recipe)
     for key, value, before, given in _compared(recipe, first):
-        stays = not given and (_is_adjustable(key) or key == "date" or not recorded)
+        was_open = not recorded or key == "date" or (key, before) in _EARLIER_DEFAULTS
+        stays = not given and (_is_adjustable(key) or was_open)
         if stays or key in Destination.model_fields:
             continue
         found = reduce(getattr, key.split("."), whole)
