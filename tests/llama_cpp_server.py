@@ -12,7 +12,7 @@ import pytest
 
 
 @contextmanager
-def llama_server(file):
+def llama_server(file, *flags):
     """Yields `post(path, **body)` for a server of our own on loopback."""
     with socket.create_server(("127.0.0.1", 0)) as free:
         port = free.getsockname()[1]
@@ -23,7 +23,7 @@ def llama_server(file):
             return json.load(reply)
 
     command = ["llama-server", "-m", file, "--host", "127.0.0.1", "--port", str(port), "--jinja"]
-    with subprocess.Popen([*command, "-c", "256", "-t", "1", "-np", "1", "--no-warmup"]) as server:
+    with subprocess.Popen([*command, "-c", "256", "-t", "1", "-np", "1", "--no-warmup", *flags]) as server:
         try:
             deadline = time.monotonic() + 60
             while True:

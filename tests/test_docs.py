@@ -1,5 +1,6 @@
 """The manual's snippets run, with tiny models in folders that have the real ones' names."""
 
+import ast
 import json
 import re
 import runpy
@@ -20,6 +21,8 @@ from tunery.settings.loading import make_recipe, merge, parse_yaml, read_yaml
 
 ROOT = Path(__file__).parents[1]
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
+GUIDES = sorted((ROOT / "docs/guides").glob("*.md"))
+"""test_guides.py runs their snippets."""
 CHAT = "HuggingFaceTB/SmolLM2-135M-Instruct"
 SHORT = {"train": "--steps 2 --max-new-tokens 4", "resume": "--steps 3", "eval": "--max-new-tokens 4"}
 ONLY_PARSED = re.compile("doctor|sweep|A3B|--devices|--push|examples/")
@@ -199,7 +202,7 @@ def test_the_generated_tables_are_current():
         assert path.read_text(encoding="utf-8") == text, "run `make docs`"
 
 
-@pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
+@pytest.mark.parametrize("page", PAGES + GUIDES, ids=lambda page: page.name)
 def test_links_lead_to_a_file_and_a_heading(page):
     for file, anchor in re.findall(r"\]\((?!http)([^)#]*)#?([^)]*)\)", page.read_text(encoding="utf-8")):
         target = page.parent / file if file else page
@@ -207,3 +210,37 @@ def test_links_lead_to_a_file_and_a_heading(page):
         if anchor:
             headings = re.findall(r"^#+ (.*)", target.read_text(encoding="utf-8"), re.M)
             assert anchor in [re.sub(r"[^\w -]", "", text.lower()).replace(" ", "-") for text in headings]
+
+
+def test_the_index_links_to_every_page():
+    index = ROOT / "docs/README.md"
+    linked = {index.parent / file for file in re.findall(r"\]\(([^)#]*)", index.read_text(encoding="utf-8"))}
+    assert {*PAGES, *GUIDES} - linked == {index, ROOT / "README.md"}
+
+
+def source_texts(mentioning=""):
+    """The strings and keyword names in the source files that match `mentioning`."""
+    for file in (ROOT / "src").rglob("*.py"):
+        if re.search(mentioning, code := file.read_text(encoding="utf-8")):
+            for node in ast.walk(ast.parse(code)):
+                text = node.arg if isinstance(node, ast.keyword) else getattr(node, "value", None)
+                if isinstance(text, str):
+                    yield text
+
+
+def test_troubleshooting_quotes_real_messages():
+    page = (ROOT / "docs/troubleshooting.md").read_text(encoding="utf-8").partition("## Environment")[0]
+    parts = [part.strip() for quote in re.findall(r"^\| `(.*?)` \|", page, re.M) for part in quote.split("…")]
+    source = "\n".join(source_texts())
+    assert parts and [part for part in parts if part not in source] == []
+
+
+NOT_VARIABLES = {"INVALID_PARAMETER_VALUE", "RESOURCE_DOES_NOT_EXIST", "RUNNING", "FAILED", "FINISHED"}
+
+
+def test_troubleshooting_lists_exactly_the_environment_variables_of_the_source():
+    name = "[A-Z][A-Z0-9_]{3,}"
+    used = {text for text in source_texts(r"environ|getenv|_variables?\b") if re.fullmatch(name, text)}
+    page = (ROOT / "docs/troubleshooting.md").read_text(encoding="utf-8")
+    ours = page.partition("## Environment")[2].partition("### Read by libraries")[0]
+    assert set(re.findall(f"`({name})`", ours)) == used - NOT_VARIABLES
