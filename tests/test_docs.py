@@ -235,12 +235,19 @@ def test_troubleshooting_quotes_real_messages():
     assert parts and [part for part in parts if part not in source] == []
 
 
-NOT_VARIABLES = {"INVALID_PARAMETER_VALUE", "RESOURCE_DOES_NOT_EXIST", "RUNNING", "FAILED", "FINISHED"}
+NOT_VARIABLES = {
+    "INVALID_PARAMETER_VALUE",
+    "RESOURCE_DOES_NOT_EXIST",
+    "RUNNING",
+    "FAILED",
+    "FINISHED",
+    "FAILS",
+}
 
 
 def test_troubleshooting_lists_exactly_the_environment_variables_of_the_source():
     name = "[A-Z][A-Z0-9_]{3,}"
-    used = {text for text in source_texts(r"environ|getenv|_variables?\b") if re.fullmatch(name, text)}
+    used = {text for text in source_texts(r"environ\b|getenv|_variables?\b") if re.fullmatch(name, text)}
     page = (ROOT / "docs/troubleshooting.md").read_text(encoding="utf-8")
     ours = page.partition("## Environment")[2].partition("### Read by libraries")[0]
     assert set(re.findall(f"`({name})`", ours)) == used - NOT_VARIABLES

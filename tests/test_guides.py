@@ -52,10 +52,10 @@ class Shell:
         assert main([command, *words, *SHORT * (command == "train")]) == 0
 
     def ssh(self, host):
-        self.cd(self.clone.with_name(host))
+        self._chdir(self.clone.with_name(host))
 
     def exit(self):
-        self.cd(self.clone)
+        self._chdir(self.clone)
 
     def rsync(self, *words):
         left_out = [word.removeprefix("--exclude=") for word in words if word.startswith("--exclude=")]
