@@ -235,6 +235,7 @@ def test_troubleshooting_quotes_real_messages():
     assert parts and [part for part in parts if part not in source] == []
 
 
+CAPITALS = "[A-Z][A-Z0-9_]{3,}"
 NOT_VARIABLES = {
     "INVALID_PARAMETER_VALUE",
     "RESOURCE_DOES_NOT_EXIST",
@@ -242,12 +243,13 @@ NOT_VARIABLES = {
     "FAILED",
     "FINISHED",
     "FAILS",
+    "MADV_DONTNEED",
 }
 
 
 def test_troubleshooting_lists_exactly_the_environment_variables_of_the_source():
-    name = "[A-Z][A-Z0-9_]{3,}"
-    used = {text for text in source_texts(r"environ\b|getenv|_variables?\b") if re.fullmatch(name, text)}
+    texts = source_texts(r"environ\b|own_environment|getenv|_variables?\b")
+    used = {text for text in texts if re.fullmatch(CAPITALS, text)}
     page = (ROOT / "docs/troubleshooting.md").read_text(encoding="utf-8")
     ours = page.partition("## Environment")[2].partition("### Read by libraries")[0]
-    assert set(re.findall(f"`({name})`", ours)) == used - NOT_VARIABLES
+    assert set(re.findall(f"`({CAPITALS})`", ours)) == used - NOT_VARIABLES
