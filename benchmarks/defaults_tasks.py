@@ -2,19 +2,20 @@
 
 Every reward runs from 0 to 1. The rows are generated, and short, so that a run takes minutes on one core.
 """
+# ruff: noqa: SIM905
 
 import random
 import re
 from collections.abc import Callable
 from dataclasses import dataclass
 
-GPT2, SMOL, T5 = "distilbert/distilgpt2", "HuggingFaceTB/SmolLM2-135M-Instruct", "google/flan-t5-small"
+GPT2, SMOL = "distilbert/distilgpt2", "HuggingFaceTB/SmolLM2-135M-Instruct"
 
-PEOPLE = "Anna Ben Clara David Emma Frank Grace Henry Irene Jack Karen Leo Maria Noah Olivia Paul".split()  # noqa: SIM905
-VERBS = "saw found bought wanted drew lost described remembered carried chose made took".split()  # noqa: SIM905
-THINGS = "apple book chair door egg flag glove hat island jar key lamp map nail oven pen ring".split()  # noqa: SIM905
-COLOURS = "red blue green yellow black white brown pink purple orange grey gold".split()  # noqa: SIM905
-FAMILY = "mother father sister brother son daughter wife husband friend baby child family".split()  # noqa: SIM905
+PEOPLE = "Anna Ben Clara David Emma Frank Grace Henry Irene Jack Karen Leo Maria Noah Olivia Paul".split()
+VERBS = "saw found bought wanted drew lost described remembered carried chose made took".split()
+THINGS = "apple book chair door egg flag glove hat island jar key lamp map nail oven pen ring".split()
+COLOURS = "red blue green yellow black white brown pink purple orange grey gold".split()
+FAMILY = "mother father sister brother son daughter wife husband friend baby child family".split()
 
 
 @dataclass(frozen=True)
@@ -65,7 +66,7 @@ def family(completions):
     return [float(any(word.lower() in FAMILY for word in words(text))) for text in completions]
 
 
-def larger(chance: random.Random) -> dict:
+def smaller(chance: random.Random) -> dict:
     a, b = chance.sample(range(10, 100), 2)
     return {"text": f"Of {a} and {b}, the smaller number is", "right": str(min(a, b))}
 
@@ -89,7 +90,7 @@ def record(chance: random.Random) -> dict:
     }
 
 
-def passive(chance: random.Random) -> dict:
+def label(chance: random.Random) -> dict:
     person, shade, thing = map(chance.choice, (PEOPLE, COLOURS, THINGS))
     return {
         "prompt": f"{person} has the {shade} {thing}.",
@@ -97,13 +98,13 @@ def passive(chance: random.Random) -> dict:
     }
 
 
-def faithful(chance: random.Random) -> dict:
+def prefer_smaller(chance: random.Random) -> dict:
     """The two answers are equally likely on the whole, so only the prompt tells them apart."""
     a, b = chance.sample(range(10, 100), 2)
     return {"prompt": f"{a} or {b}?", "chosen": f"{min(a, b)}.", "rejected": f"{max(a, b)}."}
 
 
-def second(chance: random.Random) -> dict:
+def prefer_second(chance: random.Random) -> dict:
     a, b, c = chance.sample(THINGS, 3)
     return {"prompt": f"{a}, {b} or {c}?", "chosen": f"The {b}.", "rejected": f"The {chance.choice((a, c))}."}
 
@@ -111,12 +112,12 @@ def second(chance: random.Random) -> dict:
 TASKS = {
     "numbers": Task(GPT2, opening, numbers),
     "family": Task(GPT2, opening, family),
-    "smaller": Task(SMOL, larger, correct, tokens=4),
+    "smaller": Task(SMOL, smaller, correct, tokens=4),
     "record": Task(SMOL, record, score="loss"),
-    "prefer-smaller": Task(SMOL, faithful, score="loss"),
+    "prefer-smaller": Task(SMOL, prefer_smaller, score="loss"),
     "capitals": Task(GPT2, opening, capitals, held_out=True),
     "colour": Task(SMOL, opening, colour, held_out=True),
     "owner": Task(GPT2, owner, correct, tokens=2, held_out=True),
-    "label": Task(GPT2, passive, score="loss", held_out=True),
-    "prefer-second": Task(GPT2, second, score="loss", held_out=True),
+    "label": Task(GPT2, label, score="loss", held_out=True),
+    "prefer-second": Task(GPT2, prefer_second, score="loss", held_out=True),
 }
