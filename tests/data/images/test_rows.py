@@ -186,6 +186,30 @@ def test_what_takes_no_images_says_so(start, tmp_path):
         start(ROW, template=str(tmp_path / "plain.jinja"))
 
 
+@pytest.mark.parametrize("stray", ["<image>", "<|image_pad|>"])
+def test_a_stray_mark_is_a_bad_row_however_late_the_first_image_comes(start, monkeypatch, stray):
+    monkeypatch.setattr("tunery.data.store.prepare._CHUNK_ROWS", 2)
+    rows = [chat(f"Say {stray}"), *[chat("Say")] * 20]
+    assert len(store_of(start(*rows))) == 21
+    with pytest.raises(DataError, match=r"rows\.jsonl:1: .*image"):
+        start(*rows, chat("Say", image="a.png"))
+    account = store_of(start(*rows, chat("Say", image="a.png"), bad_rows="skip")).account
+    assert ([note["line"] for note in account.dropped], account.kept, account.images) == ([1], 21, 1)
+
+
+@pytest.mark.parametrize("method", ["classify", "text"])
+def test_methods_for_text_refuse_an_image_however_late(start, method):
+    rows = [{"text": "cat", "label": n % 2} for n in range(250)]
+    rows[-1]["image"] = "a.png"
+    with pytest.raises(DataError, match=r"rows\.jsonl:250: 'image' holds images"):
+        start(*rows, family="smolvlm" if method == "text" else "gemma3", method=method)
+
+
+def test_an_empty_chat_does_not_crash(start):
+    rows = chat("Say"), {"messages": [], "image": "a.png"}, {"messages": [], "prediction": "cat"}
+    assert [note["line"] for note in store_of(start(*rows, bad_rows="skip")).account.dropped] == [2, 3]
+
+
 def test_a_cut_takes_an_image_whole_with_its_frame(start):
     row = {"messages": chat("Say")["messages"] + chat("red<image>")["messages"], "images": ["a.png"]}
     job = start(row, family="smolvlm")

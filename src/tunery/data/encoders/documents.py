@@ -8,6 +8,7 @@ from tunery.data.encoders.tokenize import Cutter, Piece
 from tunery.data.rows import Dropped, Malformed, Row
 from tunery.data.schema.columns import Cells, Columns, flags, listing, names_in
 from tunery.data.schema.formatting import Format, left_out
+from tunery.data.schema.images import refuse_images
 from tunery.data.schema.messages import RowError, as_text
 from tunery.data.schema.shapes import ROLES
 from tunery.data.store.prepare import Chunk
@@ -21,8 +22,8 @@ _BATCH_CHARACTERS = 2**19
 class Documents:
     """`unit` is what makes one document: a row, or for running text a file, paragraph or line."""
 
-    def __init__(self, reading: Reading, unit: str) -> None:
-        self._unit = unit
+    def __init__(self, reading: Reading, unit: str, vision: bool) -> None:
+        self._unit, self._vision = unit, vision
         self._format = Format(reading)
         # A recipe's `columns` are meant for its tables, when it mixes those with text files.
         self._columns = Columns({"text": ROLES["text"]}, reading.columns if unit == "row" else None)
@@ -98,6 +99,8 @@ class Documents:
             if value is None:
                 return left_out(row)
             if isinstance(value, dict):
+                if self._vision:
+                    refuse_images(value)
                 name = " + ".join(map(str, self._column))
                 roles = {"text": self._column} if all(column in value for column in self._column) else {}
                 value = as_text(Cells(value, roles).need("text", name), name)

@@ -12,9 +12,11 @@ from tunery.core.errors import DataError
 from tunery.core.types import Example, Label, Labelled, Tokenizer, Tokens
 from tunery.data.chat.codec import Codec
 from tunery.data.encoders.base import RowEncoder, encodable, json_safe
+from tunery.data.images.processor import find_processor
 from tunery.data.rows import Detected, Dropped, Kept, Row
 from tunery.data.schema.columns import Cells, Columns, assignment, flags, listing, names_in
 from tunery.data.schema.formatting import Format, left_out
+from tunery.data.schema.images import refuse_images
 from tunery.data.schema.labels import Task, read_label
 from tunery.data.schema.messages import RowError, as_text
 from tunery.data.schema.notices import note
@@ -82,7 +84,8 @@ class LabelledEncoder(RowEncoder[_Read]):
     def __init__(
         self, tokenizer: Tokenizer, settings: Tokenizing, source: Source, expected: Expected
     ) -> None:
-        own = expected, tokenizer.truncation_side, tokenizer.model_input_names
+        self._vision = find_processor(tokenizer) is not None
+        own = expected, self._vision, tokenizer.truncation_side, tokenizer.model_input_names
         super().__init__(Codec(tokenizer), settings, source, *own)
         self._tokenizer, self._expected, self._format = tokenizer, expected, Format(source)
         self.parallel = not (expected.lines and self._format)
@@ -132,6 +135,8 @@ class LabelledEncoder(RowEncoder[_Read]):
             return left_out(row)
         if isinstance(fields, str) or not self._roles:
             raise RowError("`format` must return a row with a text and a label, such as {text, label}.")
+        if self._vision:
+            refuse_images(fields)
         cells = Cells(dict.fromkeys(n for names in self._roles.values() for n in names) | fields, self._roles)
         texts = [
             encodable(as_text(cells.need(role, cells.name(role)), cells.name(role)))

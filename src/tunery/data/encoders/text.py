@@ -17,6 +17,7 @@ from tunery.data.chat.codec import Codec
 from tunery.data.encoders.base import BaseEncoder
 from tunery.data.encoders.documents import Batch, Documents
 from tunery.data.encoders.tokenize import Cutter, Piece, PieceTokenizer, Tokenized
+from tunery.data.images.processor import find_processor
 from tunery.data.readers import Opened
 from tunery.data.rows import Detected, Dropped, Row
 from tunery.data.schema.shapes import ROLES
@@ -36,8 +37,9 @@ class TextEncoder(BaseEncoder):
         self, tokenizer: Tokenizer, settings: Tokenizing, opened: Opened, wrap: bool = False
     ) -> None:
         unit = settings.documents if opened.running_text else "row"
-        super().__init__(Codec(tokenizer), settings, opened.source, unit, wrap)
-        self._documents = Documents(opened.source, unit)
+        vision = find_processor(tokenizer) is not None
+        super().__init__(Codec(tokenizer), settings, opened.source, unit, wrap, vision)
+        self._documents = Documents(opened.source, unit, vision)
         self.only_roles = {"text": ROLES["text"]}
         self._wrap, self._join = wrap, settings.join_documents
         self._before, self._after = (

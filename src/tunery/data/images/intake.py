@@ -18,6 +18,10 @@ from tunery.data.schema.images import MARK, OPENING, TAG, mark
 from tunery.data.schema.messages import ChatMessage, RowError
 
 
+class LateImage(Exception):
+    """A source has an image after all, and its earlier rows were checked as plain text."""
+
+
 class Received:
     """The images of one source's `files`, or of a chat. Their bytes wait in a nameless file in `folder`."""
 
@@ -28,8 +32,8 @@ class Received:
         self._numbers = {file: number for number, file in enumerate(files)}
         self.paths: dict[Named, int | None] = {}
         """The key of each file that a row has named; None if it could not be read."""
-        self.expected = False
-        """Whether the source's first rows have images."""
+        self.expected = True
+        """Whether the source is known to have images. Only then is an image's mark in a text a fault."""
         self._marks: dict[object, str] = {}
         self._places: dict[int, tuple[int, int]] = {}
         self._lock = threading.Lock()
@@ -49,6 +53,8 @@ class Received:
 
     def take(self, image: object, file: str = "") -> str:
         """The mark of an image that a row of `file` holds."""
+        if not self.expected:
+            raise LateImage
         if isinstance(image, Mapping):  # as `datasets` stores one
             image = image.get("bytes") or image.get("path") or image.get("url")
         if isinstance(image, Image.Image):
@@ -121,9 +127,11 @@ class RowIntake:
             not self.received.has_image(int(key, 16)) for key, *_ in MARK.findall(text)
         ):
             raise RowError("the text holds U+FDD0, which is no character. Remove it.")
-        if not self.used and self.received.expected and TAG in text and message.role != "assistant":
+        if not self.received.expected:
+            return
+        if not self.used and TAG in text and message.role != "assistant":
             raise RowError(f"the text has an {TAG} mark, and the row has no image. Give one, or remove it.")
-        for token in self.received.processor.tokens if self.used or self.received.expected else ():
+        for token in self.received.processor.tokens:
             if token in text:
                 raise RowError(f"the text holds {token}, which the model would take for an image. Remove it.")
 

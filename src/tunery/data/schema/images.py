@@ -11,7 +11,7 @@ from dataclasses import replace
 from typing import Protocol
 
 from tunery.data.schema.columns import Cells
-from tunery.data.schema.messages import ChatMessage, RowError, parsed
+from tunery.data.schema.messages import ChatMessage, RowError, fold, parsed
 
 TAG = "<image>"
 """Where data sets put the next image of their column."""
@@ -20,8 +20,8 @@ OPENING = "\ufdd0"  # Unicode keeps this character and the next out of all texts
 MARK = re.compile(rf"{OPENING}([0-9a-f]{{15}}):(\d+)x(\d+)\ufdd1")
 """An image's key, width and height."""
 UNSEEN = (
-    "and this model or method reads no images. Choose a vision-language model, or if the text stands "
-    "without them, remove them (a `format` function can)."
+    "and this model or method reads no images. Use sft, dpo or grpo on a vision-language model, or remove "
+    "the images if the text does not need them (a `format` function can)."
 )
 SLOT = f"{OPENING}next\ufdd1"
 """An image part that holds none."""
@@ -67,6 +67,8 @@ def with_images(chat: list[ChatMessage], cells: Cells) -> list[ChatMessage]:
     asked = "".join(said.text for said in chat if said.role != "assistant")
     tag = SLOT if SLOT in asked else TAG
     count = asked.count(tag) if marks or tag == SLOT else 0
+    if marks and not chat:
+        raise _no_prompt(name)
     if marks and not count and OPENING not in asked:
         first = next((i for i, said in enumerate(chat) if said.role == "user"), 0)
         chat = [
@@ -99,10 +101,21 @@ def with_images(chat: list[ChatMessage], cells: Cells) -> list[ChatMessage]:
 def refuse_without_chat(cells: Cells) -> None:
     """A model that reads no images takes a text as it is, whatever is beside it."""
     if _INTAKE.get() and listed(cells.get("images")):
-        raise RowError(
-            f"'{cells.name('images')}' holds images, and the row has no question to show them with. "
-            "Give it a prompt, or remove them (a `format` function can do either)."
-        )
+        raise _no_prompt(cells.name("images"))
+
+
+def _no_prompt(column: str) -> RowError:
+    return RowError(
+        f"'{column}' holds images, and the row has no question to show them with. "
+        "Give it a prompt, or remove them (a `format` function can do either)."
+    )
+
+
+def refuse_images(fields: Mapping[str, object]) -> None:
+    """For a method that reads only text, on a model that users may expect to see the images too."""
+    for name, cell in fields.items():
+        if fold(name) in COLUMNS and listed(cell):
+            raise RowError(f"'{name}' holds images, {UNSEEN}")
 
 
 def listed(cell: object) -> Sequence[object]:

@@ -33,7 +33,7 @@ def with_prediction(row: dict[str, Any], columns: Columns) -> dict[str, Any]:
     if "messages" in roles and not {"prompt", "messages"} & columns.given.keys():
         name = roles["messages"][0]
         if "completion" not in columns.given:
-            if read_messages(row[name], name)[-1].role == "assistant":
+            if not (chat := read_messages(row[name], name)) or chat[-1].role == "assistant":
                 return row
             answer = {"role": "assistant", "content": row[PREDICTION] or ""}
             return {key: row[key] for key in row if key != PREDICTION} | {name: [*parsed(row[name]), answer]}

@@ -13,7 +13,7 @@ from rich.progress import BarColumn, Progress, TextColumn, TimeElapsedColumn
 from tunery.core.console import console, printable
 from tunery.core.errors import DataError
 from tunery.core.types import Example
-from tunery.data.images.intake import Glance, Received
+from tunery.data.images.intake import Glance, LateImage, Received
 from tunery.data.readers.base import Opened, characters
 from tunery.data.rows import COUNTED, Detected, Dropped, Kept, Malformed, Row
 from tunery.data.schema.columns import Roles, listing
@@ -49,7 +49,7 @@ class Encoder(Protocol):
         """Where the images of these files' rows go, if it takes any. It may keep a file in `folder`."""
 
     def detect(self, rows: Sequence[Row]) -> Detected:
-        """Settle the shape from the first rows. Called once, before any is encoded."""
+        """Settle the shape from the first rows. Called before any is encoded."""
 
     def stream(self, chunks: Iterator[Chunk], images: Received | None = None) -> Outcomes:
         """The examples, and the rows that are not in them, `Malformed` ones included. The rest are kept."""
@@ -62,19 +62,11 @@ def prepare(opened: Opened, encoder: Encoder, *, bad_rows: BadRows) -> Store:
 
     def write(path: Path) -> None:
         nonlocal written
-        written, images = True, encoder.receive(files, path.parent)
-        with Writer(path, images) as writer, _progress(opened.name) as progress, _light_collections():
-            reading = _Reading(opened, encoder, images, partial(progress.advance, progress.task_ids[0]))
-            with closing(encoder.stream(reading.chunks(), images)) as outcomes:  # which ends its workers
-                for outcome in outcomes:
-                    if isinstance(outcome, Malformed) and bad_rows == "fail":
-                        remedy = reading.remedy(outcome)
-                        raise DataError(f"{outcome.file}:{outcome.line}: {outcome.reason}\n{remedy}")
-                    _record(outcome, writer)
-            if reading.failure:
-                raise reading.failure
-            detected = reading.detected or Detected("no rows")
-            writer.finish(name=opened.name, digest=digest, detected=detected, rows=reading.rows, files=files)
+        written = True
+        try:
+            _write(path, opened, encoder, digest, bad_rows, with_images=False)
+        except LateImage:
+            _write(path, opened, encoder, digest, bad_rows, with_images=True)
         _refuse_empty(Store(path))
 
     key = [digest, Format(opened.source).digest(opened), encoder.fingerprint(), bad_rows]
@@ -84,6 +76,26 @@ def prepare(opened: Opened, encoder: Encoder, *, bad_rows: BadRows) -> Store:
         key.append(changed)
         store = cached(key, opened.name, files, write)
     return store
+
+
+def _write(
+    path: Path, opened: Opened, encoder: Encoder, digest: str, bad_rows: BadRows, with_images: bool
+) -> None:
+    files = [str(file) for file in opened.files]
+    if images := encoder.receive(files, path.parent):
+        images.expected = with_images  # until the first rows show one
+    with Writer(path, images) as writer, _progress(opened.name) as progress, _light_collections():
+        reading = _Reading(opened, encoder, images, partial(progress.advance, progress.task_ids[0]))
+        with closing(encoder.stream(reading.chunks(), images)) as outcomes:  # which ends its workers
+            for outcome in outcomes:
+                if isinstance(outcome, Malformed) and bad_rows == "fail":
+                    remedy = reading.remedy(outcome)
+                    raise DataError(f"{outcome.file}:{outcome.line}: {outcome.reason}\n{remedy}")
+                _record(outcome, writer)
+        if reading.failure:
+            raise reading.failure
+        detected = reading.detected or Detected("no rows")
+        writer.finish(name=opened.name, digest=digest, detected=detected, rows=reading.rows, files=files)
 
 
 @dataclass
@@ -118,7 +130,7 @@ class _Reading:
                     if isinstance(row, Row) and row.file not in self.openings:
                         self.openings[row.file] = self.rows, row.line, list(row.fields)
             self.rows += len(chunk)
-            size = _IMAGE_ROWS if self.images and (self.images.expected or self.images.count) else len(chunk)
+            size = _IMAGE_ROWS if self.images and self.images.expected else len(chunk)
             for start in range(0, len(chunk), size):
                 self.advance(len(piece := chunk[start : start + size]))
                 yield piece
