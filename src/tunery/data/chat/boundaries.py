@@ -3,36 +3,31 @@
 Positions come from comparing renderings, never from searching users' text, so no content can move them.
 """
 
-import os
 import re
 from collections.abc import Callable, Collection, Sequence
 from dataclasses import dataclass
 from functools import cached_property
 
+from tunery.data.chat.probes import (
+    ANSWER,
+    ASKED,
+    MARKER,
+    NEXT,
+    SAID,
+    THOUGHT,
+    TWO_TURNS,
+    USER,
+    calling,
+    probe_tool,
+    shared_start,
+)
 from tunery.data.schema.messages import Message, RowError, Tool
 
 Render = Callable[[Sequence[Message], list[Tool] | None, bool], str]
 """Messages, tools and whether to add the generation prompt, to text."""
 
-_ASKED, _SAID, _THOUGHT, _NEXT = "ProbeAsked", "ProbeSaid", "ProbeThought", "ProbeNext"
-_USER: Message = {"role": "user", "content": _ASKED}
-_ANSWER: Message = {"role": "assistant", "content": _SAID}
 _INLINE_REASONING = re.compile(r"(?s).*</think>\s*")
 _EMPTY_REASONING = re.compile(r"\A\s*+(<think>)?\s*</think>\s*")
-_CALL_MARKER = re.compile(r"\s*(<[^<>\s]+>|\[[A-Z_]+\])")
-
-
-def probe_tool(name: str) -> Tool:
-    value = {"type": "string", "description": "A value."}
-    parameters = {"type": "object", "properties": {"value": value}, "required": ["value"]}
-    return {
-        "type": "function",
-        "function": {"name": name, "description": "A tool.", "parameters": parameters},
-    }
-
-
-def probe_call(name: str, value: str = "x") -> dict[str, object]:
-    return {"id": "call00001", "type": "function", "function": {"name": name, "arguments": {"value": value}}}
 
 
 @dataclass(frozen=True)
@@ -61,14 +56,14 @@ class Boundaries:
         known = sorted((token for token in tokens if token.strip()), key=len, reverse=True)
         self._marker = re.compile("|".join([*map(re.escape, known), r"<[^<>\s]+>"]))
 
-        whole = render([_USER, _ANSWER], self._tools, False)
-        prompt = render([_USER], self._tools, True)
-        if _SAID not in whole or _ASKED not in prompt:
+        whole = render([USER, ANSWER], self._tools, False)
+        prompt = render([USER], self._tools, True)
+        if SAID not in whole or ASKED not in prompt:
             raise RowError(
                 "the chat template does not print what the user and the assistant say. Give a `template`."
             )
-        after_user = prompt.rpartition(_ASKED)[2]
-        before_answer, _, tail = whole.rpartition(_ASKED)[2].rpartition(_SAID)
+        after_user = prompt.rpartition(ASKED)[2]
+        before_answer, _, tail = whole.rpartition(ASKED)[2].rpartition(SAID)
         self._split_header(after_user, before_answer)
         self.ending = self._text_ending(tail, after_user)
         self.call_ending, self._thinking = self.ending, ("<think>\n", "\n</think>\n\n")
@@ -81,7 +76,7 @@ class Boundaries:
 
     def _split_header(self, after_user: str, before_answer: str) -> None:
         """Compare the text between a question and its answer in the generation prompt and in a whole chat."""
-        shared = len(os.path.commonprefix([after_user, before_answer]))  # noqa: RUF071 (text, not paths)
+        shared = len(shared_start(after_user, before_answer))
         for marker in self._marker.finditer(after_user):
             if marker.start() < shared < marker.end():
                 shared = marker.start()
@@ -96,7 +91,7 @@ class Boundaries:
     def _text_ending(self, tail: str, after_user: str) -> Ending:
         markers = list(self._marker.finditer(tail))
         if not markers:
-            opener = self._next_opener([_USER, _ANSWER, {"role": "user", "content": _NEXT}], tail)
+            opener = self._next_opener(TWO_TURNS, tail)
             return Ending(opener or self._eos, tail[len(tail.rstrip()) :])
         # Of several, the first may only close a block inside the turn, and the last may close the whole chat.
         closes_user = self._marker.match(after_user)
@@ -106,14 +101,14 @@ class Boundaries:
 
     def _next_opener(self, messages: list[Message], tail: str) -> str | None:
         """In templates that close no turn, an answer ends with the token that opens the next one."""
-        between = self._render(messages, self._tools, True).rpartition(_SAID)[2].removeprefix(tail.rstrip())
+        between = self._render(messages, self._tools, True).rpartition(SAID)[2].removeprefix(tail.rstrip())
         marker = self._marker.match(between)
         return marker.group() if marker and marker.group() in self._tokens else None
 
     def _probe_calls(self, closed: bool) -> None:
-        call: Message = {"role": "assistant", "content": "", "tool_calls": [probe_call("probe", _SAID)]}
-        whole = self._render([_USER, {**call, "reasoning_content": _THOUGHT}], self._tools, False)
-        head, found, tail = whole.rpartition(_SAID)
+        call = calling()
+        whole = self._render([USER, {**call, "reasoning_content": THOUGHT}], self._tools, False)
+        head, found, tail = whole.rpartition(SAID)
         if not found:
             return
         token, trailer = self.ending.token, self.ending.trailer
@@ -129,19 +124,19 @@ class Boundaries:
         elif closed and last:
             self.call_ending = Ending(last[0], tail.rpartition(last[0])[2])
         elif not closed:
-            result = {"role": "tool", "content": _NEXT, "tool_call_id": "call00001"}
-            self.call_ending = Ending(self._next_opener([_USER, call, result], tail) or token, trailer)
+            result = {"role": "tool", "content": NEXT, "tool_call_id": "call00001"}
+            self.call_ending = Ending(self._next_opener([USER, call, result], tail) or token, trailer)
         # Some templates show their way of writing reasoning only beside a tool call.
-        opening, found, rest = head.rpartition(_ASKED)[2].removeprefix(self._header).partition(_THOUGHT)
+        opening, found, rest = head.rpartition(ASKED)[2].removeprefix(self._header).partition(THOUGHT)
         if found and (end := self._marker.search(rest)) and end.group() != "</think>":
             self._thinking = (opening, rest[: end.end()])
 
     def _after_two(self, call: Message) -> str:
         try:
-            whole = self._render([_USER, {**call, "tool_calls": call["tool_calls"] * 2}], self._tools, False)
+            whole = self._render([USER, {**call, "tool_calls": call["tool_calls"] * 2}], self._tools, False)
         except RowError:
             return ""
-        return whole.rpartition(_SAID)[2]
+        return whole.rpartition(SAID)[2]
 
     @cached_property
     def places_text(self) -> bool:
@@ -149,18 +144,18 @@ class Boundaries:
 
         It can be put there if an answer is bare text, and a marker tells a reader where the calls begin.
         """
-        call: Message = {"role": "assistant", "content": "", "tool_calls": [probe_call("probe", _SAID)]}
+        call = calling()
         try:
-            prompt = self._render([_USER], self._tools, True)
+            prompt = self._render([USER], self._tools, True)
             text, calls, both = (
-                _EMPTY_REASONING.sub("", self._as_rendered([_USER], message, self._tools, prompt) or "")
-                for message in (_ANSWER, call, {**call, "content": _NEXT})
+                _EMPTY_REASONING.sub("", self._as_rendered([USER], message, self._tools, prompt) or "")
+                for message in (ANSWER, call, {**call, "content": NEXT})
             )
         except RowError:
             return False
-        bare = text.strip() == _SAID + self.ending.token
-        marked = _SAID in calls and _CALL_MARKER.match(calls)
-        return bool(bare and marked) and _NEXT not in both.partition(_SAID)[0]
+        bare = text.strip() == SAID + self.ending.token
+        marked = SAID in calls and MARKER.match(calls.lstrip())
+        return bool(bare and marked) and NEXT not in both.partition(SAID)[0]
 
     def ending_of(self, message: Message) -> Ending:
         return self.call_ending if message.get("tool_calls") else self.ending
@@ -220,7 +215,7 @@ class Boundaries:
             if whole.startswith(head):
                 return self._closed(message, whole[len(head) :])
         # The template rewrites earlier turns once an answer follows, so look at the answer on its own.
-        alone = self._render([_USER, message], tools, False).partition(_ASKED)[2]
+        alone = self._render([USER, message], tools, False).partition(ASKED)[2]
         if alone.startswith(self._header):
             return self._closed(message, alone[len(self._header) :])
         return None

@@ -6,18 +6,20 @@ an object, a name before tagged values, and a call in Python.
 
 import ast
 import json
-import os
 import re
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import suppress
 from functools import partial
 from typing import Any
 
+from tunery.data.chat.probes import (
+    MARKER,
+    shared_start,
+)
 from tunery.data.schema.messages import Tool, ToolCall
 
 NAME = "ProbeCall"
 ARGUMENTS = {"probe_a": "ProbeFirst", "probe_b": "ProbeSecond"}
-MARKER = re.compile(r"<[^<>\s]+>|\[[A-Z_]+\]")
 _WORD = re.compile(r"\s*([\w.-]+)")
 _BARE_KEY = re.compile(r"(?<=[{,])\s*([^\s{}\[\],:\"]+)\s*:")
 
@@ -154,7 +156,7 @@ def _arguments_reader(after: str) -> ReadArguments:
     opening, to_value, to_key, _, closing = re.split("|".join([*ARGUMENTS, *ARGUMENTS.values()]), after)
     if opening == "{":
         return partial(_read_quoted, to_value.lstrip(": "))
-    shared = os.path.commonprefix([to_key, closing])  # noqa: RUF071 (text, not paths)
+    shared = shared_start(to_key, closing)
     if not (value_end := MARKER.search(shared)):
         raise ValueError("nothing ends a value")
     before, after_value = to_key[: value_end.start()], to_value[len(to_value.rstrip()) :]

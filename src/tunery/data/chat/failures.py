@@ -8,7 +8,7 @@ from jinja2 import TemplateError, TemplateSyntaxError
 
 from tunery.core.errors import MissingExtraError, ModelError, in_brief
 from tunery.core.types import Tokenizer
-from tunery.data.chat.boundaries import probe_tool
+from tunery.data.chat.probes import probe_tool
 
 
 def raise_unless_the_rows(

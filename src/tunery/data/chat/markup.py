@@ -3,22 +3,18 @@
 What the template puts around messages is learned from probe chats, so no template is named.
 """
 
-import json
 import re
 from collections.abc import Callable, Collection, Sequence
 from contextlib import suppress
 from dataclasses import replace
 from functools import cached_property, partial
-from itertools import takewhile
 
-from tunery.data.chat.template import Args, Chat, Turn
+from tunery.data.chat.probes import ANSWER, ASKED, NEXT, SAID, TWO_TURNS, USER, shared_start
+from tunery.data.chat.template import Args, Chat, Turn, args_key
 from tunery.data.schema.conversation import Conversation
 from tunery.data.schema.messages import Message, RowError, Tool
 from tunery.data.schema.notices import note
 
-_ASKED, _SAID, _NEXT = "ProbeAsked", "ProbeSaid", "ProbeNext"
-_USER: Message = {"role": "user", "content": _ASKED}
-_ANSWER: Message = {"role": "assistant", "content": _SAID}
 _MARKER = re.compile(r"<[^<>\s]+>|\[/?[A-Z_]+\]")
 _UNIT = re.compile(rf"{_MARKER.pattern}|\w+|\S")
 _ANY_HEADER = re.compile(r"\s*+(<s>|<bos>)?\s*(<[|｜][^<>\s]+>|<start_of_turn>|\[INST\])")
@@ -30,10 +26,6 @@ Its value is "begun" if the prompt also holds the start of the answer, and else 
 _CACHED = 64
 _PROMPT_NOTE = "the prompt already has the chat template's markup, so it is not wrapped again."
 _END_NOTE = "the text already has the chat template's end token or header, so it is not added again."
-
-
-def _shared(first: Sequence[str], second: Sequence[str]) -> list[str]:
-    return [a for a, _ in takewhile(lambda pair: pair[0] == pair[1], zip(first, second, strict=False))]
 
 
 def _pattern(units: Sequence[str]) -> re.Pattern[str]:
@@ -54,22 +46,22 @@ class _Frame:
     """What one template, under one set of arguments, puts around a question."""
 
     def __init__(self, render: Callable[..., str], bos: str, ends: Collection[str]) -> None:
-        opening, _, self.after_question = render([_USER], generate=True).rpartition(_ASKED)
-        twice = render([_USER, _ANSWER, {"role": "user", "content": _NEXT}], generate=True)
-        to_answer, _, to_question = twice.rpartition(_ASKED)[2].rpartition(_NEXT)[0].partition(_SAID)
+        opening, _, self.after_question = render([USER], generate=True).rpartition(ASKED)
+        twice = render(TWO_TURNS, generate=True)
+        to_answer, _, to_question = twice.rpartition(ASKED)[2].rpartition(NEXT)[0].partition(SAID)
         after = _UNIT.findall(self.after_question)
-        unasked = _UNIT.findall(render([_USER], generate=False).rpartition(_ASKED)[2])
+        unasked = _UNIT.findall(render([USER], generate=False).rpartition(ASKED)[2])
         self.bos = bos if opening.startswith(bos) else ""
 
         # The first question may follow a system prompt, and the second follows an answer.
-        header = _shared(_UNIT.findall(opening)[::-1], _UNIT.findall(to_question)[::-1])[::-1]
+        header = shared_start(_UNIT.findall(opening)[::-1], _UNIT.findall(to_question)[::-1])[::-1]
         while len(header) > 1 and header[0] in (bos, *ends, *after[:1]):
             header.pop(0)
         self.question = _pattern(header)
-        turn = _shared(after, _UNIT.findall(to_answer))
+        turn = shared_start(after, _UNIT.findall(to_answer))
         self.turn = _pattern(turn)
         """From a question's text to its answer's, without the opening of any reasoning."""
-        self.answer = _pattern(turn[len(_shared(turn, unasked)) :])
+        self.answer = _pattern(turn[len(shared_start(turn, unasked)) :])
         self.marked = any(map(_MARKER.fullmatch, header + turn))
         """Whether the markup is more than words, which any text could hold."""
         self._openers = tuple({*_UNIT.findall(opening.removeprefix(self.bos))[:1], *header[:1], bos} - {""})
@@ -113,7 +105,7 @@ class MarkupChat(Chat):
         return {}
 
     def _frame(self, args: Args | None) -> _Frame | None:
-        key = json.dumps(args, default=repr) if args else ""
+        key = args_key(args)
         if key in self._frames:
             return self._frames[key]
         frame = None
@@ -185,8 +177,8 @@ class MarkupChat(Chat):
         if text == answer["content"] and not rendered:
             return answer
         # Some templates have more around an answer: a blank, a channel, or the tags of a block.
-        probe = super().turn([_USER, _ANSWER], None, chat.template_args)
-        lead, _, tail = probe.answer.removesuffix(probe.end).partition(_SAID)
+        probe = super().turn([USER, ANSWER], None, chat.template_args)
+        lead, _, tail = probe.answer.removesuffix(probe.end).partition(SAID)
         if lead and text.lstrip().startswith(lead.strip()):
             text = text.lstrip().removeprefix(lead.strip()).lstrip()
         return answer | {"content": text.removesuffix(tail)}
@@ -239,7 +231,7 @@ class MarkupChat(Chat):
         if not _is_rendered(messages):
             return super().turn(messages, tools, template_args)
         prompt, answer = messages
-        turn = super().turn([_USER, answer], tools, template_args)
+        turn = super().turn([USER, answer], tools, template_args)
         if prompt[_RENDERED] == "whole":
             return replace(turn, prompt=prompt["content"])
         if answer.keys() & {"tool_calls", "reasoning_content"}:

@@ -9,10 +9,12 @@ from tokenizers import AddedToken
 from tunery.core.console import warn
 from tunery.core.errors import DataError, ModelError
 from tunery.core.types import Tokenizer
+from tunery.data.chat.probes import (
+    SAID,
+)
 from tunery.data.chat.template import Chat
 from tunery.settings.tokenizing import Tokenizing
 
-_MARK = "ProbeSaid"
 _CHATS = (
     ("user", "assistant", "user"),
     ("system", "user", "assistant", "user"),
@@ -72,5 +74,5 @@ def _between_messages(chat: Chat) -> Iterator[str]:
     """With no generation prompt, which may begin the answer for the model."""
     for roles in _CHATS:
         with suppress(DataError, ModelError):  # it may have no such role, or there may be no template
-            messages = [{"role": role, "content": _MARK} for role in roles]
-            yield from chat.render(messages, generate=False).split(_MARK)
+            messages = [{"role": role, "content": SAID} for role in roles]
+            yield from chat.render(messages, generate=False).split(SAID)

@@ -3,21 +3,21 @@
 from collections.abc import Sequence
 
 from tunery.core.types import Tokenizer
+from tunery.data.chat.probes import (
+    ASKED,
+    try_render,
+)
 from tunery.data.schema.images import MARK, OPENING
 from tunery.data.schema.messages import Message, RowError
 
 
 def needs_parts(tokenizer: Tokenizer, template: str) -> bool:
     """Whether the template prints text only if it comes as a part."""
-
-    def prints(content: object) -> bool:
-        chat = [{"role": "user", "content": content}]
-        try:
-            return "Probe" in tokenizer.apply_chat_template(chat, chat_template=template, tokenize=False)
-        except Exception:  # rows will say what the template makes of them
-            return False
-
-    return not prints("Probe") and prints([{"type": "text", "text": "Probe"}])
+    plain, parts = (
+        try_render(tokenizer, [{"role": "user", "content": content}], chat_template=template)
+        for content in (ASKED, [{"type": "text", "text": ASKED}])
+    )
+    return ASKED not in plain and ASKED in parts
 
 
 def marks_in(messages: Sequence[Message]) -> list[str]:

@@ -1,13 +1,12 @@
 """What a model wrote in a turn, as the message that its chat template takes: the reverse of `Chat.turn`."""
 
-import os
 import re
 from collections.abc import Sequence
 from dataclasses import dataclass
 
 from tunery.core.errors import SettingError
-from tunery.data.chat.boundaries import probe_tool
-from tunery.data.chat.call_formats import ARGUMENTS, MARKER, NAME, CallFormat
+from tunery.data.chat.call_formats import ARGUMENTS, NAME, CallFormat
+from tunery.data.chat.probes import ASKED, MARKER, SAID, THOUGHT, USER, probe_tool, shared_start
 from tunery.data.chat.template import Args, Chat
 from tunery.data.schema.messages import (
     REASONING_FIELDS,
@@ -19,8 +18,7 @@ from tunery.data.schema.messages import (
     for_template,
 )
 
-_SAID, _THOUGHT = "ProbeSaid", "ProbeThought"
-_USER = ChatMessage("user", "ProbeAsked")
+_USER = ChatMessage("user", ASKED)
 _HARDER = {"value": "1", "count": 2, "items": [True, {"key": 'a "b"'}]}
 
 
@@ -55,19 +53,17 @@ class Replies:
         return turn.answer.removesuffix(turn.end)
 
     def _learn_reasoning(self) -> None:
-        plain = self._answer(ChatMessage("assistant", _SAID))
-        opening, _, rest = self._answer(ChatMessage("assistant", _SAID, _THOUGHT)).partition(_THOUGHT)
-        between = rest.partition(_SAID)[0]
+        plain = self._answer(ChatMessage("assistant", SAID))
+        opening, _, rest = self._answer(ChatMessage("assistant", SAID, THOUGHT)).partition(THOUGHT)
+        between = rest.partition(SAID)[0]
         closing = MARKER.search(between)
         self._opening, self._closing = opening.strip(), closing.group() if closing else "</think>"
-        lead, _, trail = plain.rpartition(self._closing)[2].partition(_SAID)
+        lead, _, trail = plain.rpartition(self._closing)[2].partition(SAID)
         self._leads, self._trail = (between.partition(self._closing)[2].strip(), lead.strip()), trail.strip()
 
         def shown(field: str) -> bool:
-            answer = {"role": "assistant", "content": _SAID, field: _THOUGHT}
-            return _THOUGHT in self._chat.render(
-                [*for_template([_USER]), answer], self._tools, False, self._args
-            )
+            answer = {"role": "assistant", "content": SAID, field: THOUGHT}
+            return THOUGHT in self._chat.render([USER, answer], self._tools, False, self._args)
 
         # Without a field for it, reasoning stays in the text, which such a template keeps or strips.
         inline = self._closing == "</think>"
@@ -77,7 +73,7 @@ class Replies:
         def calling(arguments: dict[str, object]) -> ChatMessage:
             return ChatMessage("assistant", calls=[ToolCall(NAME, arguments)])
 
-        result = ChatMessage("tool", _SAID, name=NAME)
+        result = ChatMessage("tool", SAID, name=NAME)
         self._chat.check(for_template([_USER, calling({**ARGUMENTS}), result]), self._tools, self._args)
         probe = self._answer(calling({**ARGUMENTS})).rpartition(self._closing)[2]
         try:
@@ -91,7 +87,7 @@ class Replies:
                 "Give a `template` that writes calls as JSON, as Qwen's does."
             )
         try:
-            unread = ChatMessage("assistant", _THOUGHT)
+            unread = ChatMessage("assistant", THOUGHT)
             self._chat.check(for_template([_USER, unread, result]), self._tools, self._args)
         except RowError:
             self.error_role = "user"
@@ -120,7 +116,7 @@ class Replies:
         for lead in filter(None, self._leads):
             if text.startswith(lead):
                 return text.removeprefix(lead).removesuffix(self._trail).strip()
-            shared = os.path.commonprefix([lead, text])  # noqa: RUF071 (text, not paths)
+            shared = shared_start(lead, text)
             if calling and MARKER.match(shared):
                 return re.sub(r"\A\w*", "", text.removeprefix(shared)).strip()
         return text

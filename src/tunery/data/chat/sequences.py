@@ -10,9 +10,9 @@ from tunery.core.images import whole_images
 from tunery.core.types import Tokens
 from tunery.data.chat.template import Chat
 from tunery.data.chat.tokenizer import has_own_template
+from tunery.data.schema.conversation import Conversation
 from tunery.data.schema.messages import Message
 from tunery.data.schema.notices import note
-from tunery.data.schema.shapes import Conversation
 from tunery.settings.tokenizing import Tokenizing
 
 Prompt = Conversation | str

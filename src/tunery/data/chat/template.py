@@ -11,10 +11,14 @@ from typing import Any
 
 from tunery.core.errors import ModelError, SettingError
 from tunery.core.types import Tokenizer
-from tunery.data.chat.boundaries import Boundaries, probe_call, probe_tool
+from tunery.data.chat.boundaries import Boundaries
 from tunery.data.chat.codec import Codec
 from tunery.data.chat.failures import raise_unless_the_rows
 from tunery.data.chat.parts import in_parts, marks_in, needs_parts, with_marks
+from tunery.data.chat.probes import (
+    probe_call,
+    probe_tool,
+)
 from tunery.data.chat.strictness import stricter_forms
 from tunery.data.chat.tool_use import ADAPTED
 from tunery.data.images.processor import find_processor
@@ -53,7 +57,7 @@ class Turn:
 class Chat:
     """A prepared tokenizer's template, with the recipe's arguments and the day (YYYY-MM-DD) that it prints.
 
-    Messages are as `messages.read_messages` returns them. A chat that the template rejects raises `RowError`.
+    Messages are as `messages.for_template` returns them. A chat that the template rejects raises `RowError`.
     """
 
     def __init__(
@@ -191,7 +195,7 @@ class Chat:
     ) -> None:
         """Raise `RowError` if the template would leave out a message, a tool call or the tools."""
         outline = tuple((m["role"], bool(m["content"]), len(m.get("tool_calls", ()))) for m in messages)
-        key = (outline, bool(tools), _key(template_args))
+        key = (outline, bool(tools), args_key(template_args))
         if (omitted := self._omissions.get(key)) is None:
             omitted = self._omitted(outline, bool(tools), template_args)
             if len(self._omissions) < _CACHED and len(outline) <= _CACHED_MESSAGES:
@@ -246,7 +250,7 @@ class Chat:
         return ""
 
     def _boundaries(self, tools: bool, args: Args | None) -> Boundaries:
-        key = (tools, _key(args))
+        key = (tools, args_key(args))
         if (boundaries := self._boundaries_found.get(key)) is None:
             printed = self.templates[tools] + str(self.tokenizer.special_tokens_map)
             added = self.tokenizer.get_added_vocab()
@@ -259,7 +263,7 @@ class Chat:
         return boundaries
 
 
-def _key(args: Args | None) -> str:
+def args_key(args: Args | None) -> str:
     return json.dumps(args, default=repr) if args else ""
 
 

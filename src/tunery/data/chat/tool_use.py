@@ -11,14 +11,14 @@ from functools import cache, partial
 from typing import Any
 
 from tunery.core.types import Tokenizer
-from tunery.data.chat.boundaries import probe_call, probe_tool
-from tunery.data.schema.messages import Message
+from tunery.data.chat.probes import (
+    USER,
+    calling,
+    probe_tool,
+    try_render,
+)
 
 ADAPTED = "{# tunery:tools #}\n"  # saved with models, so it is part of the run folder's format
-_CHAT: list[Message] = [
-    {"role": "user", "content": "ProbeAsked"},
-    {"role": "assistant", "content": "", "tool_calls": [probe_call("ProbeCall", "ProbeValue")]},
-]
 _ARGUMENTS = "(c.function.arguments if c.function.arguments is string else c.function.arguments | tojson)"
 _AS_JSON = f"""'{{"name": ' + c.function.name | tojson + ', "arguments": ' + {_ARGUMENTS} + '}}'"""
 _FUNCTION = f"{{'name': c.function.name, 'arguments': {_ARGUMENTS} }}"
@@ -52,12 +52,8 @@ def adapt_to_tools(tokenizer: Tokenizer, args: Mapping[str, Any]) -> None:
 
 
 def _render(tokenizer: Tokenizer, args: Mapping[str, Any], template: str) -> str:
-    try:
-        return tokenizer.apply_chat_template(
-            _CHAT, [probe_tool("ProbeTool")], chat_template=template, tokenize=False, **args
-        )
-    except Exception:  # rows will say what the template makes of them
-        return ""
+    options = {**args, "tools": [probe_tool("ProbeTool")], "chat_template": template}
+    return try_render(tokenizer, [USER, calling("ProbeCall", "ProbeValue")], **options)
 
 
 def _adapted(render: Callable[[str], str], template: str) -> str:

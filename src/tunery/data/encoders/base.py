@@ -95,6 +95,9 @@ class RowEncoder(BaseEncoder, Generic[T]):
         with taking(RowIntake(images, row.file)):
             return self.read(row)
 
+    def prompt_too_long(self, row: Row) -> Dropped:
+        return row.dropped(f"the prompt fills max_length ({self.limit}), so no answer is left")
+
     def too_long(self, row: Row, length: int) -> Dropped | None:
         """None if a row with a sequence of this length fits or may be cut."""
         if length <= self.limit or self.settings.long_rows == "truncate":

@@ -9,8 +9,8 @@ import numpy as np
 
 from tunery.core.types import Answered, Example, Tokens
 from tunery.data.chat.template import Chat
+from tunery.data.schema.conversation import Conversation
 from tunery.data.schema.messages import Message, RowError
-from tunery.data.schema.shapes import Conversation
 
 
 def calling_chat(chat: Conversation, answers: Sequence[int]) -> dict[str, Any] | None:

@@ -57,8 +57,8 @@ class PairEncoder(BasePromptEncoder):
         (chosen, asked), (rejected, _) = (self.join(prompt, answer) for answer in answers)
         if np.array_equal(chosen.ids, rejected.ids):
             return row.dropped("the chosen and the rejected answer are the same")
-        if refusal := self.too_long(row, max(longest_side(chosen), longest_side(rejected))):
-            return refusal
+        if dropped := self.too_long(row, max(longest_side(chosen), longest_side(rejected))):
+            return dropped
         parts = cut(chosen, self.limit), cut(rejected, self.limit)
         if np.array_equal(parts[0].ids, parts[1].ids):
             return row.dropped(f"the answers differ only past max_length ({self.limit})")

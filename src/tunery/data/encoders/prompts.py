@@ -26,19 +26,8 @@ from tunery.data.schema.shapes import ROLES
 from tunery.settings.data import Source
 from tunery.settings.tokenizing import Tokenizing
 
-PROMPT_ROLES = {
-    role: ROLES[role]
-    for role in (
-        "messages",
-        "prompt",
-        "input",
-        "history",
-        "system",
-        "tools",
-        "chat_template_kwargs",
-        "images",
-    )
-}
+_ROLES = ("messages", "prompt", "input", "history", "system", "tools", "chat_template_kwargs", "images")
+PROMPT_ROLES = {role: ROLES[role] for role in _ROLES}
 
 
 class BasePromptEncoder(RowEncoder[Kept]):
@@ -60,10 +49,8 @@ class BasePromptEncoder(RowEncoder[Kept]):
         language = start is not None and target_language(tokenizer)
         self.chat = chat = MarkupChat(tokenizer, settings.template_args, settings.date)
         super().__init__(chat.codec, settings, source, chat.templates, start, keep_columns, language)
-        self.sequences, self._columns = (
-            Sequences(self.chat, settings, start, self.limit),
-            Columns(self.roles, source.columns),
-        )
+        self.sequences = Sequences(chat, settings, start, self.limit)
+        self._columns = Columns(self.roles, source.columns)
         self._format, self.keep_columns = Format(source), keep_columns
         self.only_roles = None if keep_columns or self.sampled else self.roles
         self._announced: set[str] = set()
@@ -187,10 +174,10 @@ class PromptEncoder(BasePromptEncoder):
             note("'label' marks the row's answer as bad, so it is not used as a reference.")
             answer = None
         whole, asked = self.sequences.join(prompt, answer)
-        if refusal := self.too_long(row, longest_side(replace(whole, ids=whole.ids[:asked]))):
-            return refusal
+        if dropped := self.too_long(row, longest_side(replace(whole, ids=whole.ids[:asked]))):
+            return dropped
         if asked >= self.limit:
-            return row.dropped(f"the prompt fills max_length ({self.limit}), so no answer fits")
+            return self.prompt_too_long(row)
         tokens = cut(whole, self.limit)
         if self.settings.train_on == "all":
             tokens = replace(tokens, weights=all_trained(self.codec, tokens.ids))

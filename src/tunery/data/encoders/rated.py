@@ -41,10 +41,10 @@ class RatedEncoder(BasePromptEncoder):
         desirable = _label(cells)
         prompt, answer = self._read(cells)
         whole, asked = self.sequences.join(prompt, answer)
-        if refusal := self.too_long(row, longest_side(whole)):
-            return refusal
+        if dropped := self.too_long(row, longest_side(whole)):
+            return dropped
         if asked >= self.limit:
-            return row.dropped(f"the prompt fills max_length ({self.limit}), so no answer is left")
+            return self.prompt_too_long(row)
         if not whole.weights.any():
             return row.dropped("the answer is empty")
         tokens = cut(whole, self.limit)

@@ -16,9 +16,10 @@ from tunery.data.chat.tokenizer import has_own_template
 from tunery.data.chat.turns import turns
 from tunery.data.encoders.base import RowEncoder, encodable, json_safe
 from tunery.data.rows import Detected, Dropped, Kept, Row
+from tunery.data.schema.conversation import Conversation
 from tunery.data.schema.formatting import left_out
 from tunery.data.schema.messages import Message, RowError
-from tunery.data.schema.shapes import ROLES, Conversation, Shapes
+from tunery.data.schema.shapes import ROLES, Shapes
 from tunery.settings.data import Source
 from tunery.settings.tokenizing import Tokenizing
 
@@ -59,16 +60,8 @@ class Seq2SeqEncoder(RowEncoder[list[_Turn]]):
         passed_on: Sequence[str] = (),
     ) -> None:
         self.chat = chat = Chat(tokenizer, settings.template_args, settings.date)
-        super().__init__(
-            chat.codec,
-            settings,
-            source,
-            chat.templates,
-            start,
-            keep_columns,
-            target_language(tokenizer),
-            passed_on,
-        )
+        own = chat.templates, start, keep_columns, target_language(tokenizer), passed_on
+        super().__init__(chat.codec, settings, source, *own)
         self._shapes, self._start, self._keep_columns = Shapes(source, passed_on), start, keep_columns
         self.only_roles = None if keep_columns else ROLES
 

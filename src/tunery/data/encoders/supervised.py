@@ -16,10 +16,11 @@ from tunery.data.chat.turns import turns
 from tunery.data.encoders.base import RowEncoder, all_trained, encodable, json_safe, without_template
 from tunery.data.encoders.calls import calling_chat
 from tunery.data.rows import COUNTED, Detected, Dropped, Kept, Row
+from tunery.data.schema.conversation import Conversation
 from tunery.data.schema.formatting import left_out
 from tunery.data.schema.messages import Message, RowError
 from tunery.data.schema.notices import note
-from tunery.data.schema.shapes import ROLES, Conversation, Pretokenized, Sample, Shapes
+from tunery.data.schema.shapes import ROLES, Pretokenized, Sample, Shapes
 from tunery.settings.data import Source
 from tunery.settings.tokenizing import Tokenizing
 
@@ -242,7 +243,7 @@ class SupervisedEncoder(RowEncoder[list[_Plan]]):
                 kept.append(Tokens(ids, weights))
                 info = next((a for a in reversed(part.answers) if (a.prompt_length or 0) < limit), Info())
         if not kept and longest > limit:
-            return row.dropped(f"the prompt fills max_length ({limit}), so no answer is left")
+            return self.prompt_too_long(row)
         if not kept:
             return row.dropped("nothing to predict: it is one token long, or all masked")
         if self._keep_columns:

@@ -46,6 +46,6 @@ class AnswerEncoder(PromptEncoder):
             return row.dropped("there is no answer to score (--columns.completion)")
         whole, asked = self.sequences.join_to_score(prompt, answer)
         if asked >= self.limit:
-            return row.dropped(f"the prompt fills max_length ({self.limit}), so no answer is left")
+            return self.prompt_too_long(row)
         kept = Kept(row.file, row.line, Example((cut(whole, self.limit),)), max(len(whole) - self.limit, 0))
         return self.too_long(row, len(whole)) or kept

@@ -11,7 +11,7 @@ from tunery.data.readers import hub
 from tunery.data.readers.base import Opened
 from tunery.data.readers.columnar import is_dataset
 from tunery.data.readers.files import Files
-from tunery.data.readers.live import Generated, open_object
+from tunery.data.readers.live import Generated
 from tunery.data.readers.locate import find_files, is_hub_id
 from tunery.settings.data import Source
 
@@ -21,10 +21,12 @@ __all__ = ["Opened", "open_source"]
 def open_source(source: Source, *, evaluation: bool = False) -> Opened:
     """Find the data that `source` names. With `evaluation`, the default split is validation or test."""
     where = source.path
+    if is_dataset(where):
+        return hub.open_dataset(source, where, "dataset", evaluation)
+    if callable(where):
+        return Generated(source, getattr(where, "__name__", "data").strip("<>"), where)
     if not isinstance(where, str):
-        if is_dataset(where):
-            return hub.open_dataset(source, where, "dataset", evaluation)
-        return open_object(source)
+        return Generated(source, "data", lambda: where)
     try:
         if is_reference(where) and not Path(where).exists():
             return Generated(source, where.rpartition(":")[2], load_function(where, "data"))

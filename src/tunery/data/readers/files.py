@@ -4,7 +4,6 @@ import hashlib
 from collections.abc import Iterator
 from functools import partial
 from pathlib import Path
-from typing import Protocol
 
 from tunery.core.console import notice
 from tunery.core.errors import DataError
@@ -29,22 +28,21 @@ _UNREADABLE = {
 }
 
 
-class Reader(Protocol):
-    def rows(self) -> Rows: ...
+Reader = Parquet | Workbook | JsonFile | Delimited | Prose
 
 
 class Files(Opened):
     def __init__(self, source: Source, name: str, files: list[Path], evaluation: bool) -> None:
         super().__init__(source, name)
         self.files = files
-        self._readers = [_reader(path, source, evaluation) for path in files]
-        tables = [reader.file.path for reader in self._readers if isinstance(reader, Delimited)]
+        self.readers = [_reader(path, source, evaluation) for path in files]
+        tables = [reader.file.path for reader in self.readers if isinstance(reader, Delimited)]
         if not source.delimiter and (
             guessed := [path for path in tables if suffix(path) not in TABLE_SUFFIXES]
         ):
             more = f", like {len(guessed) - 1} more beside it" if guessed[1:] else ""
             notice(f"{guessed[0]} is read as a table{more}. If it is running text, give --delimiter none.")
-        prose = {isinstance(reader, Prose): path for reader, path in zip(self._readers, files, strict=True)}
+        prose = {isinstance(reader, Prose): path for reader, path in zip(self.readers, files, strict=True)}
         if len(prose) > 1:
             text, records = prose[True], prose[False]
             raise DataError(
@@ -53,17 +51,13 @@ class Files(Opened):
             )
         self.running_text = True in prose
 
-    @property
-    def readers(self) -> list[Reader]:
-        return self._readers
-
     def _read(self, unused: Unused | None) -> Rows:
-        for reader in self._readers:
+        for reader in self.readers:
             yield from reader.rows(unused) if isinstance(reader, Parquet) else reader.rows()
 
     def _content(self) -> Iterator[bytes]:
         yield self.source.model_dump_json(include=set(keys(Source, Scope.FILES))).encode()
-        for path, reader in zip(self.files, self._readers, strict=True):
+        for path, reader in zip(self.files, self.readers, strict=True):
             digest = hashlib.sha256(suffix(path).encode())
             with open_bytes(path, unpack=False) as stream:
                 for block in iter(partial(stream.read, 1 << 20), b""):

@@ -2,7 +2,6 @@
 
 import hashlib
 import json
-import os
 import pickle
 import tempfile
 import weakref
@@ -19,13 +18,6 @@ from tunery.data.readers.columnar import BATCH, batch_rows, is_dataset, without_
 from tunery.settings.data import Source
 
 
-def open_object(source: Source) -> Opened:
-    data = source.path
-    if callable(data):
-        return Generated(source, getattr(data, "__name__", "data").strip("<>"), data)
-    return Generated(source, "data", lambda: data)
-
-
 class Generated(Opened):
     """Rows that code yields, or that a list holds.
 
@@ -38,22 +30,19 @@ class Generated(Opened):
         self._produce = produce
 
     def _read(self, unused: Unused | None) -> Rows:
-        return (as_row(self.name, number, value) for number, value in enumerate(self._replay(), 1))
+        (spool, _, count), place = self._spool, 0
+        for number in range(1, count + 1):
+            spool.seek(place)  # another reading may be under way
+            value = pickle.load(spool)
+            place = spool.tell()
+            yield as_row(self.name, number, value)
 
     def _content(self) -> Iterator[bytes]:
         yield self._spool[1]
 
-    def _replay(self) -> Iterator[Any]:
-        spool, place = self._spool[0], 0
-        end = spool.seek(0, os.SEEK_END)
-        while place < end:
-            spool.seek(place)  # another reading may be under way
-            value = pickle.load(spool)
-            place = spool.tell()
-            yield value
-
     @cached_property
-    def _spool(self) -> tuple[IO[bytes], bytes]:
+    def _spool(self) -> tuple[IO[bytes], bytes, int]:
+        """The file, and the digest and number of its rows."""
         spool = tempfile.TemporaryFile()  # noqa: SIM115  (it lives as long as this source)
         weakref.finalize(self, spool.close)
         digest, count = hashlib.sha256(), 0
@@ -69,7 +58,7 @@ class Generated(Opened):
             raise DataError(
                 f"{self.name} failed at row {count + 1}: {type(error).__name__}: {error}"
             ) from error
-        return spool, digest.digest()
+        return spool, digest.digest(), count
 
 
 def _values(name: str, data: Any) -> Iterable[Any]:

@@ -13,7 +13,7 @@ class Prose:
         self.file = file
 
     def rows(self) -> Rows:
-        name, number, rest = self.file.name, 1, ""
+        number, rest = 1, ""
         for line in self.file.lines(PIECE):
             if rest:
                 line, rest = (rest + line).replace("\r\n", "\n"), ""
@@ -23,10 +23,15 @@ class Prose:
                 # keeps the halves of a CRLF together.
                 cut = line.rfind(" ", len(line) - PIECE // 2)
                 line, rest = line[:cut], line[cut:]
-            yield self._bad(number) if BAD in line else Row(name, number, {"text": line})
+            yield self._row(number, line)
             number += ended
         if rest:
-            yield self._bad(number) if BAD in rest else Row(name, number, {"text": rest})
+            yield self._row(number, rest)
 
-    def _bad(self, number: int) -> Malformed:
-        return Malformed(self.file.name, number, self.file.undecodable)
+    def _row(self, number: int, text: str) -> Row | Malformed:
+        name = self.file.name
+        return (
+            Malformed(name, number, self.file.undecodable)
+            if BAD in text
+            else Row(name, number, {"text": text})
+        )

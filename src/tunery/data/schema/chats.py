@@ -9,7 +9,7 @@ from typing import Any, get_args
 from tunery.data.schema.keys import Keys, is_empty, snake
 from tunery.data.schema.layouts import ITEM_READERS, PARTS, SPEAKERS, TOOL_READERS, UNTYPED_PARTS
 from tunery.data.schema.layouts.base import Part, PartReader, Reasoning, Result, read_call, without
-from tunery.data.schema.layouts.llamafactory import CALLING_SPEAKERS, written_calls
+from tunery.data.schema.layouts.trainers import CALLING_SPEAKERS, written_calls
 from tunery.data.schema.messages import (
     REASONING_FIELDS,
     ChatMessage,

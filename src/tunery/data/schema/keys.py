@@ -3,6 +3,7 @@
 import re
 import reprlib
 from collections.abc import Collection, Mapping
+from contextlib import suppress
 from functools import lru_cache
 from typing import Any
 
@@ -18,24 +19,11 @@ _TRUTH |= {"false": False, "no": False, "0": False, "0.0": False}
 _SCALES = ("weight", "loss_weight", "loss_scale")
 _SWITCHES = ("loss", "train", "training", "trainable", "learn", "compute_loss", "loss_mask", "step_loss_mask")
 _FLAGS = frozenset((*_SCALES, *_SWITCHES, "masked", "mask"))
-_HARMLESS = frozenset(
-    (
-        *(
-            "id",
-            "uuid",
-            "index",
-            "object",
-            "model",
-            "timestamp",
-            "created",
-            "created_at",
-            "usage",
-            "logprobs",
-        ),
-        *("annotations", "citations", "cache_control", "signature", "thought_signature", "encrypted_content"),
-        *("response_metadata", "usage_metadata", "artifact", "stop_sequence", "caller"),
-    )
-)
+_HARMLESS = {
+    *("id", "uuid", "index", "object", "model", "timestamp", "created", "created_at", "usage", "logprobs"),
+    *("annotations", "citations", "cache_control", "signature", "thought_signature", "encrypted_content"),
+    *("response_metadata", "usage_metadata", "artifact", "stop_sequence", "caller"),
+}
 """What a provider records about a message. No model reads or writes it."""
 _ALL_WENT_WELL = {
     "status": ("success", "completed"),
@@ -137,11 +125,9 @@ class Keys:
     def _weight(self, key: str, value: Any) -> float:
         flag = truth(value)
         if flag is None and key in _SCALES:
-            try:
+            with suppress(TypeError, ValueError, OverflowError):
                 if 0 <= float(value) < 1e30:
                     return float(value)
-            except (TypeError, ValueError, OverflowError):
-                pass
             raise wrong_type(value, f"{self.field}.{key}", "a number that is 0 or more")
         if flag is None:
             raise wrong_type(value, f"{self.field}.{key}", "true or false")

@@ -3,7 +3,6 @@
 import hashlib
 from collections.abc import Mapping
 from contextlib import suppress
-from os.path import commonprefix
 from typing import Any
 
 import numpy as np
@@ -11,6 +10,14 @@ from numpy.typing import NDArray
 
 from tunery.core.errors import StorageError
 from tunery.core.types import Example, Tokenizer
+from tunery.data.chat.probes import (
+    ASKED,
+    SAID,
+    TWO_TURNS,
+    USER,
+    shared_start,
+    try_render,
+)
 from tunery.data.store.cache import cache_folder
 from tunery.data.store.store import Store
 from tunery.storage.staging import staged
@@ -23,15 +30,9 @@ OPENING, PROMPT, WHOLE = range(3)
 
 def question_end(tokenizer: Tokenizer, template_args: Mapping[str, Any]) -> str:
     """What the template prints after a question, in a prompt as in a chat's history. It may be nothing."""
-    roles = {"ProbeAsked": "user", "ProbeTold": "assistant", "ProbeLast": "user"}
-    chat = [{"role": role, "content": text} for text, role in roles.items()]
-    options = {**template_args, "add_generation_prompt": True, "tokenize": False}
-    try:
-        texts = [str(tokenizer.apply_chat_template(messages, **options)) for messages in (chat[:1], chat)]
-    except Exception:  # there is no template, or it takes no such chat
-        return ""
-    tails = [text.partition("ProbeAsked")[2].partition("ProbeTold")[0] for text in texts]
-    return commonprefix(tails).strip()  # noqa: RUF071
+    options = {**template_args, "add_generation_prompt": True}
+    texts = (try_render(tokenizer, chat, **options) for chat in ([USER], TWO_TURNS))
+    return shared_start(*(text.partition(ASKED)[2].partition(SAID)[0] for text in texts)).strip()
 
 
 def prompt_keys(store: Store, end: list[int]) -> Keys:

@@ -89,9 +89,8 @@ class Store(Sequence[Example]):
 
     def lengths(self) -> NDArray[np.int64]:
         """The tokens in each example."""
-        return np.concatenate(
-            [np.from_dlpack(batch["tokens"]) for batch in self._batches()]
-        )  # without pandas
+        # `to_numpy` would import pandas.
+        return np.concatenate([np.from_dlpack(batch["tokens"]) for batch in self._batches()])
 
     def has_image(self, key: int) -> bool:
         return key in self._image_places

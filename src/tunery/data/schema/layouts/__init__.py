@@ -5,22 +5,12 @@ from functools import lru_cache
 from typing import Any
 
 from tunery.data.schema.keys import snake
-from tunery.data.schema.layouts import (
-    anthropic,
-    bedrock,
-    gemini,
-    langchain,
-    llamafactory,
-    openai,
-    sharegpt,
-    swift,
-)
+from tunery.data.schema.layouts import anthropic, bedrock, gemini, langchain, openai, trainers
 from tunery.data.schema.layouts.base import Layout
 from tunery.data.schema.messages import fold
 
-_ALL = [
-    module.LAYOUT for module in (openai, sharegpt, anthropic, gemini, bedrock, langchain, swift, llamafactory)
-]
+_ALL = [openai.LAYOUT, trainers.SHAREGPT, anthropic.LAYOUT, gemini.LAYOUT, bedrock.LAYOUT, langchain.LAYOUT]
+_ALL += [trainers.SWIFT, trainers.LLAMA_FACTORY]
 SPEAKERS = {name: role for layout in _ALL for name, role in layout.speakers.items()}
 PARTS = {kind: read for layout in _ALL for kind, read in layout.parts.items()}
 UNTYPED_PARTS = {key: read for layout in _ALL for key, read in layout.untyped_parts.items()}
