@@ -132,7 +132,7 @@ def test_a_text_that_the_tokenizer_cannot_divide_is_refused_by_its_line(method, 
     words = ["[PAD]", "[UNK]", "[CLS]", "[SEP]", "[MASK]", "cat"]
     tokenizer = BertTokenizer(vocab={word: number for number, word in enumerate(words)})
     rows = [{"text": "cat", "label": "a"}, {"text": "a" * 500_000, "label": "b"}]
-    with pytest.raises(DataError, match=r"rows\.jsonl(:|.* line )2: .*put blanks in it"):
+    with pytest.raises(DataError, match=r"rows\.jsonl(:|.* line )2: .*add whitespace"):
         prepared(rows, "bert", method, tokenizer=tokenizer)
 
 

@@ -53,7 +53,7 @@ class Kept:
 
 @dataclass(frozen=True)
 class Detected:
-    """What a source's first rows show. Its account keeps all of it, for a run that no longer has the rows."""
+    """What a source's first rows show. Its store keeps all of it, for a run that no longer has the rows."""
 
     shape: str
     """For people only: its wording may change, so nothing may depend on it."""

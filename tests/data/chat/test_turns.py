@@ -96,7 +96,9 @@ def test_too_many_rewritten_turns_are_refused_before_they_are_rendered(work, mon
     using = encoder(jinja=TEMPLATES["thinks"])
     _, refused = encode(using, chat(1), chat(61))
     assert (
-        isinstance(refused, Malformed) and refused.line == 2 and "limit of 60 such answers" in refused.reason
+        isinstance(refused, Malformed)
+        and refused.line == 2
+        and "limit of 60 such responses" in refused.reason
     )
     assert len(example(using, chat(60)).parts) == 60
     assert 5 * work(encode, using, chat(61))["rendered"] < work(encode, using, chat(60))["rendered"]

@@ -109,8 +109,8 @@ def test_pairs_that_teach_nothing_are_dropped_and_long_ones_cut(read):
     account = read(rows, max_length=32)[0].account
     assert [note["line"] for note in account.cut] == [1]
     assert [(note["line"], note["reason"]) for note in account.dropped] == [
-        (2, "the chosen and the rejected answer are the same"),
-        (3, "the answers differ only past max_length (32)"),
+        (2, "the chosen and the rejected response are the same"),
+        (3, "the responses differ only past max_length (32)"),
     ]
 
 

@@ -162,7 +162,7 @@ def test_bad_rows_are_named_with_their_lines(start, tmp_path, monkeypatch):
         (chat("<|image_pad|>"), "take for an image"),
         (chat(f"\ufdd0{'0' * 15}:9x9\ufdd1"), "U+FDD0"),
         (chat("Say", images=["a.png"], videos=["a.mp4"]), "'videos'"),
-        ({"messages": [{"role": "user", "content": "Say"}, shown]}, "an answer holds an image"),
+        ({"messages": [{"role": "user", "content": "Say"}, shown]}, "a response holds an image"),
     ]
     dropped = store_of(
         start(chat("Say", image="a.png"), *(row for row, _ in bad), bad_rows="skip")
@@ -177,7 +177,7 @@ def test_bad_rows_are_named_with_their_lines(start, tmp_path, monkeypatch):
 def test_what_takes_no_images_says_so(start, tmp_path):
     with pytest.raises(DataError, match="reads no images"):
         start(ROW, family="llama")
-    with pytest.raises(DataError, match="no question"):
+    with pytest.raises(DataError, match="no prompt"):
         start({"text": "cat", "image": "a.png"})
     with pytest.raises(SettingError, match="text cannot take"):
         start({"text": "cat", "image": "a.png"}, method="text")

@@ -120,7 +120,7 @@ def test_many_tables_named_like_prose_get_one_notice(capsys):
 def test_a_folder_of_prose_and_records_is_refused():
     write("d/a.jsonl")
     Path("d/notes.txt").write_text("Some notes.\n")
-    with pytest.raises(DataError, match=r"running text \(notes.txt\).*d/\*.jsonl"):
+    with pytest.raises(DataError, match=r"raw text \(notes.txt\).*d/\*.jsonl"):
         opened("d")
 
 
@@ -253,5 +253,5 @@ def test_a_hub_id_is_loaded_with_its_config_and_revision(datasets, monkeypatch):
     assert (source.name, source.files, asked) == ("someone/sums-1.5", [], [("someone/sums-1.5", "v2")])
     assert [row.fields for row in source.rows()] == [{"text": "copy/hard.jsonl"}]
     assert fields("hf://datasets/copy", config="hard", limit=1) == [{"text": "copy/hard.jsonl"}]
-    with pytest.raises(DataError, match=r"(?s)no such file or folder, and as a hub data set.*easy"):
+    with pytest.raises(DataError, match=r"(?s)no such file or folder, and as a hub dataset.*easy"):
         opened("someone/sums", config="medium")

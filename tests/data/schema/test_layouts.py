@@ -151,7 +151,7 @@ TEXT = {"type": "text", "text": "cat"}
         ([{"type": "ai", "data": {"content": "cat", "additional_kwargs": {"mood": 1}}}], "'mood'"),
         ([user("blue", train=True), assistant("cat")], "user message is marked to be trained"),
         ([user([{"type": "tool_result", "content": "x", "is_error": True}]), assistant("cat")], "'is_error'"),
-        ([assistant("cat"), assistant("dog")], "two answers in a row"),
+        ([assistant("cat"), assistant("dog")], "two responses in a row"),
     ],
 )
 def test_what_is_not_used_is_named(read, answer, named):
@@ -218,7 +218,7 @@ def test_a_row_with_media_is_refused(read, column):
 def test_an_answer_that_is_marked_bad_is_not_imitated(column, good, bad):
     outcomes = encode(encoder(), *({"prompt": "a", "completion": "b", column: mark} for mark in (good, bad)))
     assert [type(outcome) for outcome in outcomes] == [Kept, Dropped]
-    assert f"'{column}' marks the answer as bad" in outcomes[1].reason
+    assert f"'{column}' marks the response as bad" in outcomes[1].reason
 
 
 def test_a_label_that_is_a_class_drops_nothing():

@@ -56,7 +56,7 @@ def test_keys_that_are_data_cannot_flood_the_terminal(told):
         ({"messages": [user(""), assistant("cat")]}, {}, "the prompt in 'messages' is empty"),
         ({"prompt": "", "chosen": "cat", "rejected": "dog"}, {}, "the prompt in 'prompt' is empty"),
         ({"prompt": None, "chosen": "cat", "rejected": "dog"}, {}, "the prompt in 'prompt' is empty"),
-        ({"prompt": "red", "chosen": "cat", "rejected": ""}, {}, "the answer in 'rejected' is empty"),
+        ({"prompt": "red", "chosen": "cat", "rejected": ""}, {}, "the response in 'rejected' is empty"),
         ({"prompt": "red", "answer": ""}, GRPO, "'answer' is empty"),
         (CHAT | {"sample_weight": 2}, {}, "the column 'sample_weight' is not used"),
     ],

@@ -116,7 +116,7 @@ def test_the_account_has_every_row_with_exact_counts():
     assert json.loads(json.dumps(vars(account)))["dropped"] == account.dropped
     assert account.summary().splitlines() == [
         "train: letters. Kept 6 of 10 rows: 6 examples, 21 tokens, 15 of them trained.",
-        "Cut 3 rows to max_length, the first at train.jsonl:2.",
+        "Truncated 3 rows to max_length, the first at train.jsonl:2.",
         "Dropped 4 rows, 2 of them like train.jsonl:4: its prompt of 1 tokens fills max_length",
     ]
 

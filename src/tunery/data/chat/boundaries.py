@@ -195,7 +195,7 @@ class Boundaries:
                 text = block + _EMPTY_REASONING.sub("", without)
         if text is None:
             raise RowError(
-                "the answer cannot be found in what the chat template prints. Give another `template`."
+                "the response cannot be found in what the chat template prints. Give another `template`."
             )
         if prompt.rstrip().endswith("<think>") and self._prompt_thinks:
             text = re.sub(r"\A\s*<think>\s*", "", text)

@@ -87,7 +87,7 @@ class Codec:
             if size > MAX_UNSPLIT + 16 * wanted:
                 raise RowError(
                     f"a text has {len(text):,} characters, of which {size:,} make only {count:,} tokens, so "
-                    "it is too sparse to cut at max_length. Shorten it, or put blanks in it."
+                    "it cannot be truncated at max_length. Shorten it, or add whitespace."
                 )
             size *= 2
         return text
@@ -122,7 +122,7 @@ class Codec:
 
     def end(self) -> int:
         if self.tokenizer.eos_token_id is None:
-            raise SettingError("The tokenizer has no end token. Give `eos_token` or --no-append-eos.")
+            raise SettingError("The tokenizer has no EOS token. Give `eos_token` or --no-append-eos.")
         return self.tokenizer.eos_token_id
 
     def begin(self, ids: list[int]) -> list[int]:

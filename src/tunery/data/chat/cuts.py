@@ -44,8 +44,8 @@ def next_cut(codec: Codec, text: str, last: Cut, size: int) -> Cut | None:
             return cut
         if stop - last.at > MAX_UNSPLIT:
             raise RowError(
-                f"the text has a stretch that the tokenizer cannot take in pieces, over the limit of "
-                f"{MAX_UNSPLIT:,} characters. Remove it, or put blanks in it."
+                f"the text has a stretch that the tokenizer cannot split, over the limit of "
+                f"{MAX_UNSPLIT:,} characters. Remove it, or add whitespace."
             )
         start, reach = stop, 2 * reach
 

@@ -236,7 +236,7 @@ class MarkupChat(Chat):
             return replace(turn, prompt=prompt["content"])
         if answer.keys() & {"tool_calls", "reasoning_content"}:
             raise RowError(
-                "the prompt has begun the answer, so only text can follow. End it with the header."
+                "the prompt has begun the response, so only text can follow. End it with the header."
             )
         return Turn(prompt["content"], answer["content"] + turn.end, turn.end)
 

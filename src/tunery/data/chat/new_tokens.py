@@ -50,7 +50,7 @@ def warn_of_hidden_tokens(tokenizer: Tokenizer, settings: Tokenizing) -> None:
     """A run keeps its own tokenizer, and earlier versions made every new token special."""
     if hidden := [token.content for token in _mismarked(tokenizer, settings) if token.special]:
         warn(
-            f"This run has {', '.join(hidden)} as special tokens, which servers leave out of answers. "
+            f"This run has {', '.join(hidden)} as special tokens, which servers leave out of responses. "
             "Serve it with `llama-server --special`, or with skip_special_tokens=False."
         )
 

@@ -57,7 +57,7 @@ class Sequences:
         """As `join`, for a reward model. One without a template reads the two as a pair of texts."""
         if self.chat.templates:
             tokens, asked = self.join(prompt, answer)
-            # The stock model scores the last token that is not padding, and many pad with the end token.
+            # `transformers` scores the last token that is not padding, and many pad with the end token.
             return cut(tokens, len(tokens) - (tokens.ids[-1] == self.chat.tokenizer.pad_token_id)), asked
         first = self._shorten(flat_text(prompt))
         pair = self.chat.tokenizer(first, self._shorten(answer["content"]), verbose=False)
@@ -78,7 +78,9 @@ class Sequences:
 def note_lost_reasoning(messages: Iterable[Message]) -> None:
     """For an encoder-decoder, which has no markup to tell reasoning from the answer."""
     if any(message.get("reasoning_content") for message in messages):
-        note("an encoder-decoder learns answers without their reasoning. Put it in their text with `format`.")
+        note(
+            "an encoder-decoder learns responses without their reasoning. Put it in their text with `format`."
+        )
 
 
 def _tokens(before: list[int], after: list[int]) -> Tokens:

@@ -214,7 +214,7 @@ class Chat:
             )
         if any(calling) and self._boundaries(bool(tools), template_args).places_text:
             note(
-                "the chat template prints no text before a tool call. An answer is trained with its text "
+                "the chat template prints no text before a tool call. A response is trained with its text "
                 "there, and later prompts drop or move it, as at inference."
             )
 

@@ -15,7 +15,7 @@ from tunery.settings.tokenizing import Tokenizing
 
 _OURS = "{#- tunery:fallback -#}"  # saved with models, so it is part of the run folder's format
 _BOS = "{{ bos_token }}"
-# The prompt ends at the colon, so that the answer's first word keeps its leading space, as in running text.
+# The prompt ends at the colon, so that the answer's first word keeps its leading space, as in raw text.
 _CHAT = r"""
 {%- if tools %}{{ 'Tools: ' + tools | tojson + '\n\n' }}{% endif %}
 {%- for message in messages %}

@@ -139,7 +139,7 @@ class _Walk:
 
 def _too_many() -> RowError:
     return RowError(
-        "the chat template rewrites earlier turns, so each answer needs its own copy of the chat, and this "
-        f"one is over the limit of {MAX_REWRITTEN} such answers. Split it, lower max_length, or give "
+        "the chat template rewrites earlier turns, so each response needs its own copy of the chat, and this "
+        f"one is over the limit of {MAX_REWRITTEN} such responses. Split it, lower max_length, or give "
         "--train-on last."
     )

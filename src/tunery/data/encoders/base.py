@@ -96,10 +96,10 @@ class RowEncoder(BaseEncoder, Generic[T]):
             return self.read(row)
 
     def prompt_too_long(self, row: Row) -> Dropped:
-        return row.dropped(f"the prompt fills max_length ({self.limit}), so no answer is left")
+        return row.dropped(f"the prompt fills max_length ({self.limit}), so no response is left")
 
     def too_long(self, row: Row, length: int) -> Dropped | None:
-        """None if a row with a sequence of this length fits or may be cut."""
+        """None if a row with a sequence of this length fits or may be truncated."""
         if length <= self.limit or self.settings.long_rows == "truncate":
             return None
         bound = "at least " * (length > self.limit + COUNTED)
@@ -124,7 +124,7 @@ def _with_images_named(outcome: Outcome) -> Outcome:
 
 
 def all_trained(codec: Codec, ids: Ids) -> NDArray[np.float32]:
-    """The weights of `train_on: all`. No model writes an image or its frame."""
+    """The weights of `train_on: all`. No model generates an image or its frame."""
     trained = np.arange(len(ids)) > 0
     return (trained & ~codec.processor.covered(ids) if codec.processor else trained).astype(np.float32)
 

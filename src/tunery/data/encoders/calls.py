@@ -34,7 +34,7 @@ def earlier_calls(example: Example, template: Chat, limit: int) -> Iterator[tupl
         except RowError:
             continue  # under `train_on: last` or `all`, the template never had to take this turn by itself
         ids = np.array(template.codec.encode([turn.prompt])[0], np.int32)
-        if len(ids) >= limit:  # the rest was cut from the example too
+        if len(ids) >= limit:  # the rest was truncated from the example too
             return
         if example.prompt is None or not np.array_equal(ids, example.prompt):
             info = replace(

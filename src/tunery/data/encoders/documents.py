@@ -1,4 +1,4 @@
-"""From rows to documents: a record's text column, or the files, paragraphs or lines of running text."""
+"""From rows to documents: a record's text column, or the files, paragraphs or lines of raw text."""
 
 from collections.abc import Iterator, Sequence
 
@@ -20,7 +20,7 @@ _BATCH_CHARACTERS = 2**19
 
 
 class Documents:
-    """`unit` is what makes one document: a row, or for running text a file, paragraph or line."""
+    """`unit` is what makes one document: a row, or for raw text a file, paragraph or line."""
 
     def __init__(self, reading: Reading, unit: str, vision: bool) -> None:
         self._unit, self._vision = unit, vision
@@ -32,7 +32,7 @@ class Documents:
     def detect(self, rows: Sequence[Row]) -> str:
         via = " from `format`" if self._format else ""
         if self._unit != "row":
-            return f"running text{via}, a document per {self._unit}"
+            return f"raw text{via}, a document per {self._unit}"
         names = names_in(self._format.tables(rows))
         if not names:
             return f"text{via}, a document per row"

@@ -186,7 +186,7 @@ class LabelledEncoder(RowEncoder[_Read]):
             return dropped
         if cut:  # the tokenizer shortens the longer text of a pair, and keeps its own tokens
             ((ids, types),) = self._tokenize([texts], truncation=True, max_length=self.limit)
-        # The stock model reads the last token that is not the pad token, which may be the end token too.
+        # `transformers` reads the last token that is not the pad token, which may be the end token too.
         while self._expected.reads_last_token and ids[-1:] == [self._tokenizer.pad_token_id]:
             ids = ids[:-1]
         if not 0 < len(ids) <= self.limit:

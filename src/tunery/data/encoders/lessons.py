@@ -23,7 +23,7 @@ _ANSWERS = ("input_ids", "completion", "instances")
 
 
 class _Prompts(PromptEncoder):
-    sampled = False  # no reward reads the other columns, so the account names them: one may be the answer
+    sampled = False  # no reward reads the other columns, so the summary names them: one may be the answer
 
     def __init__(self, tokenizer: Tokenizer, settings: Tokenizing, source: Source) -> None:
         self._all_roles = Columns(ROLES, source.columns)
@@ -76,10 +76,10 @@ class LessonEncoder:
         prompts = self._prompts.detect(rows)
         if not answered:
             return replace(
-                prompts, shape=f"{prompts.shape}, for the student to answer", sampled=self._on_policy
+                prompts, shape=f"{prompts.shape}, for the student to complete", sampled=self._on_policy
             )
         found = self._answers.detect(answered)
-        return replace(found, shape=f"{found.shape}; and bare prompts, for the student to answer")
+        return replace(found, shape=f"{found.shape}; and bare prompts, for the student to complete")
 
     def stream(self, chunks: Iterator[Chunk], images: object = None) -> Outcomes:
         return spread(lambda _, rows: self._encode(rows), chunks, None, self._answers.source)

@@ -44,7 +44,9 @@ class PairEncoder(BasePromptEncoder):
     def missing(self, roles: Mapping[str, list[str]]) -> str | None:
         if has_pair(roles, "rejected" in self._columns.given):
             return None
-        return f"Name the better and the worse answer, as in {flags(chosen='COLUMN', rejected='COLUMN')}."
+        return (
+            f"Name the chosen and the rejected response, as in {flags(chosen='COLUMN', rejected='COLUMN')}."
+        )
 
     def prompt(self, cells: Cells) -> Prompt:
         return self._read(cells)[0]
@@ -56,12 +58,12 @@ class PairEncoder(BasePromptEncoder):
         prompt, answers = self._read(cells)
         (chosen, asked), (rejected, _) = (self.join(prompt, answer) for answer in answers)
         if np.array_equal(chosen.ids, rejected.ids):
-            return row.dropped("the chosen and the rejected answer are the same")
+            return row.dropped("the chosen and the rejected response are the same")
         if dropped := self.too_long(row, max(longest_side(chosen), longest_side(rejected))):
             return dropped
         parts = cut(chosen, self.limit), cut(rejected, self.limit)
         if np.array_equal(parts[0].ids, parts[1].ids):
-            return row.dropped(f"the answers differ only past max_length ({self.limit})")
+            return row.dropped(f"the responses differ only past max_length ({self.limit})")
         columns = json_safe(row.fields | fields) if self.keep_columns else None
         example = Example(
             parts, Answered(prompt_length=asked, reference=answers[0]["content"], columns=columns)
@@ -73,7 +75,7 @@ class PairEncoder(BasePromptEncoder):
         if sides[0][:-1] != sides[1][:-1] or any(not side or side[-1].role != "assistant" for side in sides):
             raise RowError(
                 f"'{cells.name(_better(cells))}' and '{cells.name('rejected')}' must each end with an "
-                "assistant message, and differ only in that one. Cut them after the first answer "
+                "assistant message, and differ only in that one. End them at the first response "
                 "that differs."
             )
         shared, answers = sides[0][:-1], [side[-1] for side in sides]
@@ -85,7 +87,7 @@ class PairEncoder(BasePromptEncoder):
             messages, answers = found
         if messages:
             if messages[-1].role == "assistant":
-                raise RowError("the prompt ends with an answer. Remove that message.")
+                raise RowError("the prompt ends with a response. Remove that message.")
             asked = [self.asking(messages, answer, cells) for answer in answers]
         elif all(isinstance(cells.get(side), str) and not is_messages(cells.get(side)) for side in _SIDES):
             refuse_without_chat(cells)
@@ -96,7 +98,7 @@ class PairEncoder(BasePromptEncoder):
             start = re.sub(r"\A\S*\s*", "", common[::-1])[::-1]
             asked = [self.continuing(start, replace(a, text=a.text[len(start) :])) for a in answers]
         else:
-            raise RowError(f"the answers have no prompt. Name its column, as in {flags(prompt='COLUMN')}.")
+            raise RowError(f"the responses have no prompt. Name its column, as in {flags(prompt='COLUMN')}.")
         return asked[0][0], [answer for _, answer in asked if answer]
 
     def _sides(self, cells: Cells) -> list[list[ChatMessage]]:
@@ -115,7 +117,7 @@ class PairEncoder(BasePromptEncoder):
         if not (first and second):
             return None
         if first[0] != second[0]:
-            raise RowError("the two rendered chats differ before their last answer. Give them one prompt.")
+            raise RowError("the two rendered chats differ before their last response. Give them one prompt.")
         return [ChatMessage("user", first[0])], [ChatMessage("assistant", s[1]) for s in (first, second)]
 
 
@@ -156,9 +158,9 @@ def read_side(cells: Cells, role: str) -> list[ChatMessage]:
 
 def _check_answers(answers: list[ChatMessage], cells: Cells) -> None:
     if answers[0].weight == 0:
-        raise RowDropped("the chosen answer is marked not to be trained")
+        raise RowDropped("the chosen response is marked not to be trained")
     for role, answer in zip((_better(cells), "rejected"), answers, strict=True):
         if answer.weight not in (None, 1):
-            note(f"the weight of the answer in '{cells.name(role)}' is not used: all pairs count alike.")
+            note(f"the weight of the response in '{cells.name(role)}' is not used: all pairs count alike.")
         if not (answer.text.strip() or answer.calls or answer.reasoning):
-            note(f"the answer in '{cells.name(role)}' is empty, so only its end token is compared.")
+            note(f"the response in '{cells.name(role)}' is empty, so only its end token is compared.")

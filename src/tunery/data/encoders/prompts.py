@@ -171,7 +171,7 @@ class PromptEncoder(BasePromptEncoder):
         if self._is_empty(prompt, None if cells.get("images") else given):
             return row.dropped("the prompt is empty")
         if answer and fields.get("label") is False:
-            note("'label' marks the row's answer as bad, so it is not used as a reference.")
+            note("'label' marks the row's response as bad, so it is not used as a reference.")
             answer = None
         whole, asked = self.sequences.join(prompt, answer)
         if dropped := self.too_long(row, longest_side(replace(whole, ids=whole.ids[:asked]))):
@@ -209,7 +209,7 @@ class PromptEncoder(BasePromptEncoder):
         while messages and messages[-1].role == "assistant":
             answer = messages.pop()
         if not messages:
-            raise RowError("the chat has only answers. Add the message that they answer.")
+            raise RowError("the chat has only assistant messages. Add the prompt before them.")
         listed = cells.get("messages") is not None or is_messages(cells.get("prompt"))
         prompt, reference = self.asking(messages, answer, cells)
         return prompt, for_template(messages) if listed else messages[-1].text, reference
@@ -221,6 +221,6 @@ def _answer(cells: Cells) -> ChatMessage | None:
     if is_messages(value) and (isinstance(value, str) or is_message(value[0])):
         return read_messages(value, name)[-1]
     if cells.columns(["completion"]) and not str("" if value is None else value).strip():
-        note(f"'{name}' is empty, so rewards and metrics have no answer to compare with.")
+        note(f"'{name}' is empty, so rewards and metrics have no reference.")
         return None
     return ChatMessage("assistant", str(value)) if type(value) in (str, int, float) else None

@@ -21,17 +21,19 @@ _MOST_STRAYS = 0.2
 class RatedEncoder(BasePromptEncoder):
     """The label is about the last answer. Earlier ones are part of its prompt."""
 
-    title = "rated answers"
+    title = "rated responses"
     roles = {**PROMPT_ROLES, **{role: ROLES[role] for role in ("completion", "reasoning", "desirable")}}  # noqa: RUF012
 
     def missing(self, roles: Mapping[str, list[str]]) -> str | None:
         if roles.keys().isdisjoint(("messages", "completion")):
             return (
                 f"Name them, as in {flags(prompt='COLUMN', completion='COLUMN', desirable='COLUMN')}. "
-                "For pairs of a chosen and a rejected answer, give --method dpo."
+                "For pairs of a chosen and a rejected response, give --method dpo."
             )
         if "desirable" not in roles:
-            return f"Name the one that says true or false of each answer, as in {flags(desirable='COLUMN')}."
+            return (
+                f"Name the one that says true or false of each response, as in {flags(desirable='COLUMN')}."
+            )
         return None
 
     def prompt(self, cells: Cells) -> Prompt:
@@ -46,7 +48,7 @@ class RatedEncoder(BasePromptEncoder):
         if asked >= self.limit:
             return self.prompt_too_long(row)
         if not whole.weights.any():
-            return row.dropped("the answer is empty")
+            return row.dropped("the response is empty")
         tokens = cut(whole, self.limit)
         info = Rated(
             desirable=desirable,
@@ -64,21 +66,21 @@ class RatedEncoder(BasePromptEncoder):
             # Some sets repeat the prompt in the completion.
             chat = side if side and side[0].role in ("system", "user") else chat + side
         elif cells.get("completion") is not None:
-            note(f"'{cells.name('completion')}' is not used, as '{column}' ends with an answer.")
+            note(f"'{cells.name('completion')}' is not used, as '{column}' ends with a response.")
         if not chat or chat[-1].role != "assistant":
-            raise RowError(f"'{column}' must end with the answer that is rated. Add it.")
+            raise RowError(f"'{column}' must end with the response that is rated. Add it.")
         *messages, last = chat
         if not messages:
-            raise RowError(f"the answer has no prompt. Name its column, as in {flags(prompt='COLUMN')}.")
+            raise RowError(f"the response has no prompt. Name its column, as in {flags(prompt='COLUMN')}.")
         if messages[-1].role == "assistant":
-            raise RowError("the prompt ends with an answer. Remove that message.")
+            raise RowError("the prompt ends with a response. Remove that message.")
         if last.weight == 0:
-            raise RowDropped("the answer is marked not to be trained")
+            raise RowDropped("the response is marked not to be trained")
         if last.weight not in (None, 1):
-            note("the weight of the answer is not used: all rows with one label count alike.")
+            note("the weight of the response is not used: all rows with one label count alike.")
         last = replace(last, reasoning=last.reasoning or cells.optional_text("reasoning"))
         if not (last.text.strip() or last.calls or last.reasoning):
-            note(f"the answer in '{column}' is empty, so only its end token is rated.")
+            note(f"the response in '{column}' is empty, so only its end token is rated.")
         prompt, answer = self.asking(messages, last, cells)
         assert answer
         return prompt, answer
@@ -91,11 +93,11 @@ def _is_blank(mark: object) -> bool:
 def _label(cells: Cells) -> bool:
     mark, column = cells.get("desirable"), cells.name("desirable")
     if _is_blank(mark):
-        raise RowDropped(f"'{column}' is empty, so the answer is neither good nor bad")
+        raise RowDropped(f"'{column}' is empty, so the response is neither good nor bad")
     if (desirable := verdict(mark)) is None:
         raise RowError(
             f"'{column}' is {mark!r:.60}. Write true or false (or yes/no, 1/0, good/bad, up/down), "
-            "or to imitate the answers, give --method sft."
+            "or to train on all the responses, give --method sft."
         )
     return desirable
 

@@ -67,7 +67,7 @@ class Seq2SeqEncoder(RowEncoder[list[_Turn]]):
 
     def detect(self, rows: Sequence[Row]) -> Detected:
         shape = self._shapes.detect(rows)
-        return Detected(f"{shape}, the prompt to the encoder and the answer to the decoder")
+        return Detected(f"{shape}, the prompt to the encoder and the response to the decoder")
 
     def examples(self, read: list[tuple[Row, list[_Turn]]]) -> Iterator[Kept | Dropped]:
         every = [turn for _, found in read for turn in found]
@@ -81,12 +81,12 @@ class Seq2SeqEncoder(RowEncoder[list[_Turn]]):
         if (samples := self._shapes.read(row.fields)) is None:
             return left_out(row)
         found = [turn for sample in samples for turn in self._turns(sample)]
-        return found or row.dropped("no answer to train on: it is missing, empty or has weight 0")
+        return found or row.dropped("no response to train on: it is missing, empty or has weight 0")
 
     def _turns(self, chat: object) -> list[_Turn]:
         if not isinstance(chat, Conversation):
             raise RowError(
-                "an encoder-decoder needs a prompt and an answer. "
+                "an encoder-decoder needs a prompt and a response. "
                 "Name them with --columns.prompt and --columns.completion."
             )
         if chat.tools or any(message.get("tool_calls") for message in chat.messages):
@@ -110,7 +110,9 @@ class Seq2SeqEncoder(RowEncoder[list[_Turn]]):
         }
         found, prompt = [], ""
         for place in places:
-            prompt = prompts.get(place, prompt)  # or else it is cut to the same tokens as the one before
+            prompt = prompts.get(
+                place, prompt
+            )  # or else it is truncated to the same tokens as the one before
             answer = encodable(messages[place]["content"])
             found.append(_Turn(prompt, shorten(answer), answer, messages[place].get("weight", 1.0)))
         return found
@@ -123,10 +125,10 @@ class Seq2SeqEncoder(RowEncoder[list[_Turn]]):
         if dropped := self.too_long(row, max(sides)):
             return dropped
         if not all(prompt and answer for prompt, answer in encoded):
-            return row.dropped("the prompt or the answer has no tokens")
+            return row.dropped("the prompt or the response has no tokens")
         parts = []
         for turn, (prompt, answer) in zip(found, encoded, strict=True):
-            # A cut prompt keeps its closing tokens. A cut answer does not, as it has not ended.
+            # A truncated prompt keeps its closing tokens. A truncated answer does not, as it has not ended.
             if len(prompt) > limit:
                 end = closing if prompt[len(prompt) - len(closing) :] == closing else []
                 prompt = prompt[: limit - len(end)] + end

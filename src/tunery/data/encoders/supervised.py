@@ -50,7 +50,7 @@ _Plan = list[_Piece] | tuple[_Part, ...]
 
 
 class SupervisedEncoder(RowEncoder[list[_Plan]]):
-    """For chats, completions, texts and ready-made ids."""
+    """For chats, completions, texts and pre-tokenized ids."""
 
     def __init__(
         self,
@@ -91,14 +91,14 @@ class SupervisedEncoder(RowEncoder[list[_Plan]]):
         if self.settings.bare_prompts:
             yield "`bare_prompts` holds only for texts in `prompt` and `completion`, with no system prompt"
         if ends := self.chat.end_tokens():
-            ending = f"it ends answers with {ends[0]}"
+            ending = f"it ends responses with {ends[0]}"
             if ends[0] not in self.chat.tokenizer.get_added_vocab():
                 yield f"{ending}, which is not one token: add it to `new_tokens`, or generation cannot stop"
             elif self.settings.eos_token not in (None, *ends):
                 yield f"{ending}, so `eos_token` is not trained: give a `template` that prints it"
         reasoned = next((chat for chat in chats if any(map(_has_reasoning, chat.messages))), None)
         if reasoned and self.chat.thinking_is_off(reasoned.template_args):
-            yield "the rows reason, but the prompt has thinking off: set enable_thinking in `template_args`"
+            yield "the rows have reasoning, but thinking is off: set enable_thinking in `template_args`"
 
     def examples(self, read: list[tuple[Row, list[_Plan]]]) -> Iterator[Kept | Dropped]:
         encoded = iter(self.codec.encode([text for _, plans in read for text in _texts(plans)]))
@@ -117,7 +117,7 @@ class SupervisedEncoder(RowEncoder[list[_Plan]]):
         plans = [plan for sample in samples if (plan := self._plan(sample))]
         if plans:
             return plans
-        what = "text" if samples and isinstance(samples[0], str) else "answer"
+        what = "text" if samples and isinstance(samples[0], str) else "response"
         return row.dropped(f"no {what} to train on: it is missing, empty or has weight 0")
 
     def _is_plain(self, chat: Conversation) -> bool:
@@ -143,7 +143,7 @@ class SupervisedEncoder(RowEncoder[list[_Plan]]):
     def _note_unused(self, weights: Iterable[float]) -> None:
         if self.settings.train_on == "all" and any(weight != 1 for weight in weights):
             note(
-                "`train_on: all` trains every token alike, also those that the row leaves out or weighs. "
+                "`train_on: all` trains every token alike, also those that the row masks or weights. "
                 "To follow its flags and weights, give --train-on answers."
             )
 

@@ -47,7 +47,7 @@ class TextEncoder(BaseEncoder):
         )
         if wrap and self.limit <= len(self._before + self._after):
             raise SettingError(
-                f"max_length ({self.limit}) leaves no room between the special tokens. Raise it."
+                f"max_length ({self.limit}) leaves no tokens between the special tokens. Raise it."
             )
         if settings.append_eos and not wrap and self._after[-1:] != [tokenizer.eos_token_id]:
             self._after = [*self._after, self.codec.end()]

@@ -37,13 +37,13 @@ class UnlabelledEncoder(LabelledEncoder):
 class AnswerEncoder(PromptEncoder):
     """One answer with its prompt, as a reward model reads each side of a pair."""
 
-    title = "prompts and answers"
+    title = "prompts and responses"
     sampled = False
 
     def example(self, row: Row, fields: dict[str, Any], cells: Cells) -> Kept | Dropped:
         prompt, _, answer = self._read(cells)
         if answer is None:
-            return row.dropped("there is no answer to score (--columns.completion)")
+            return row.dropped("there is no response to score (--columns.completion)")
         whole, asked = self.sequences.join_to_score(prompt, answer)
         if asked >= self.limit:
             return self.prompt_too_long(row)

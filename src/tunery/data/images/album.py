@@ -45,7 +45,7 @@ class StoredAlbum:
         return found or self._processor.inputs(self.picture(key))
 
     def prefetch(self, keys: Iterable[int]) -> None:
-        """What was asked for earlier and never fetched gives way once there is no room."""
+        """What was asked for earlier and never fetched gives way once the limit is reached."""
         wanted = dict.fromkeys(islice(keys, _AHEAD_IMAGES))
         if wanted and (self._full() or len(self._ahead) > _AHEAD_IMAGES):
             for key in self._ahead.keys() - wanted:

@@ -67,7 +67,7 @@ class Received:
             return self._keep(read_data_uri(name))
         if name[:8].lower().startswith(("http://", "https://")):
             if not self._urls:
-                raise RowError("it is a web address. To have such images fetched, give --image-urls.")
+                raise RowError("it is a URL. To download images, give --image-urls.")
             if name not in self._marks:
                 self._marks[name] = self._keep(download(name))
             return self._marks[name]

@@ -1,4 +1,4 @@
-"""A model's own processor: the tokens that stand for an image, and the tensors that its tower takes."""
+"""A model's own processor: the tokens that stand for an image, and its vision encoder's inputs."""
 
 import copy
 import json

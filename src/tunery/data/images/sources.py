@@ -1,4 +1,4 @@
-"""Where an image's bytes come from: a file, a data URI or a web address."""
+"""Where an image's bytes come from: a file, a data URI or a URL."""
 
 import base64
 import hashlib
@@ -74,5 +74,5 @@ def download(address: str) -> bytes:
                     raise TimeoutError(f"it takes over {SECONDS:g} seconds")
                 data += piece
     except (OSError, ValueError, HTTPException) as error:
-        raise RowError(f"it cannot be fetched ({error}). Fix the address, or give a file.") from error
+        raise RowError(f"it cannot be fetched ({error}). Fix the URL, or give a file.") from error
     return bytes(data)

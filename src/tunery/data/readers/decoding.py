@@ -147,7 +147,7 @@ class TextFile:
             start = next((place for place, byte in enumerate(sample) if byte > 127), 0)
             passage = sample[max(0, start - 15) : start + 40].split(b"\n")[0]
             raise DataError(
-                f"{self.name} is not UTF-8, and its encoding cannot be told for certain. "
+                f"{self.name} is not UTF-8, and its encoding cannot be detected reliably. "
                 "Save it as UTF-8, or give the encoding in which it reads well, such as:"
                 + "".join(
                     f"\n  --encoding {name}: {passage.decode(name, 'ignore').strip()!r}"

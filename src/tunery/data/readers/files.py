@@ -41,12 +41,12 @@ class Files(Opened):
             guessed := [path for path in tables if suffix(path) not in TABLE_SUFFIXES]
         ):
             more = f", like {len(guessed) - 1} more beside it" if guessed[1:] else ""
-            notice(f"{guessed[0]} is read as a table{more}. If it is running text, give --delimiter none.")
+            notice(f"{guessed[0]} is read as a table{more}. If it is raw text, give --delimiter none.")
         prose = {isinstance(reader, Prose): path for reader, path in zip(self.readers, files, strict=True)}
         if len(prose) > 1:
             text, records = prose[True], prose[False]
             raise DataError(
-                f"{source.path} has both running text ({text.name}) and records ({records.name}). "
+                f"{source.path} has both raw text ({text.name}) and records ({records.name}). "
                 f"Choose with a glob, as in '{records.parent / ('*' + records.suffix)}'."
             )
         self.running_text = True in prose

@@ -1,4 +1,4 @@
-"""Data sets of the `datasets` library: live objects, saved folders and hub ids."""
+"""Datasets of the `datasets` library: live objects, saved folders and hub ids."""
 
 from collections.abc import Iterator, Mapping
 from pathlib import Path
@@ -21,7 +21,7 @@ _DIGEST_BYTES = 2**27
 
 
 def is_dataset_folder(source: Source) -> bool:
-    """Whether the path is a folder from `save_to_disk`, or a copy of a hub data set that lists its files."""
+    """Whether the path is a folder from `save_to_disk`, or a copy of a hub dataset that lists its files."""
     folder = Path(source.path).expanduser()
     card = folder / "README.md"
     return _was_saved(folder) or (card.is_file() and b"\nconfigs:" in card.read_bytes().split(b"\n---")[0])
@@ -36,11 +36,11 @@ def load(source: Source, evaluation: bool) -> Opened:
         if local and _was_saved(folder):
             data = datasets.load_from_disk(where)
         else:
-            # A limit is how one tries a huge data set, so it should not download or convert all of it.
+            # A limit is how one tries a huge dataset, so it should not download or convert all of it.
             streaming = source.limit is not None
             data = datasets.load_dataset(where, source.config, revision=source.revision, streaming=streaming)
     except Exception as error:  # its errors share no base
-        cause = "" if local else "there is no such file or folder, and as a hub data set "
+        cause = "" if local else "there is no such file or folder, and as a hub dataset "
         raise DataError(
             f"{where}: {cause}it cannot be loaded. Check the name, and the source's config and revision. "
             f"{type(error).__name__}: {error}"
@@ -90,7 +90,7 @@ class _Stored(Opened):
                 yield Row(self.name, number, self._sizes | left | fields if left else fields)
 
     def _decoded(self, data: Any) -> Rows:
-        """A `format` function gets PIL images, as from the data set itself."""
+        """A `format` function gets PIL images, as from the dataset itself."""
         for index in range(len(data)):
             try:
                 yield Row(self.name, index + 1, without_padding(data[index]))
@@ -116,8 +116,8 @@ def _image_features(feature: Any) -> Iterator[Any]:
         yield from _image_features(feature.feature)
 
 
-def _rows_in(room: int, row: float, most: int) -> int:
-    return max(1, min(most, int(room / max(row, 1))))
+def _rows_in(budget: int, row: float, most: int) -> int:
+    return max(1, min(most, int(budget / max(row, 1))))
 
 
 def _was_saved(folder: Path) -> bool:

@@ -114,7 +114,7 @@ def _of_split(where: str, root: Path, files: list[Path], split: str) -> list[Pat
 
 
 def _for_use(where: str, root: Path, files: list[Path], evaluation: bool, is_folder: bool) -> list[Path]:
-    """A folder's training and test files are kept apart, as a hub data set's splits are."""
+    """A folder's training and test files are kept apart, as a hub dataset's splits are."""
     splits = {file: _split_named(file.relative_to(root)) for file in files}
     found = set(splits.values())
     held_out = [split for split in ("validation", "test") if split in found]
@@ -143,11 +143,11 @@ def _for_use(where: str, root: Path, files: list[Path], evaluation: bool, is_fol
 
 def _missing(where: str, path: Path) -> DataError:
     if "://" in where:
-        return DataError(f"{where} is an address. Download the file, or give a hub id such as openai/gsm8k.")
+        return DataError(f"{where} is a URL. Download the file, or give a hub id such as openai/gsm8k.")
     nearest = _nearest(path)
     hint = f"Did you mean {nearest}?" if nearest else f"Paths are relative to {Path.cwd()}."
     if _HUB_ID.fullmatch(where) and suffix(path) not in SUFFIXES:
-        hint += f" For the hub data set of this name, write {HUB_PREFIX}{where}."
+        hint += f" For the hub dataset of this name, write {HUB_PREFIX}{where}."
     return DataError(f"{where}: no such file or folder. {hint}")
 
 

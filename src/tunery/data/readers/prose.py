@@ -1,4 +1,4 @@
-"""Running text: prose and logs."""
+"""Raw text: prose and logs."""
 
 from tunery.data.readers.base import Rows
 from tunery.data.readers.decoding import BAD, TextFile

@@ -120,7 +120,7 @@ def _messages(item: Keys) -> Iterator[ChatMessage]:
     if role == "assistant":
         weight = _one_weight(weights, field)
     elif any(weights):
-        note(f"a {role} message is marked to be trained, and only answers are. See `train_on`.")
+        note(f"a {role} message is marked to be trained, and only responses are. See `train_on`.")
     parts = [part for part, _ in weighted]
     results = [part for part in parts if isinstance(part, Result)]
     for result in results:
@@ -132,7 +132,7 @@ def _messages(item: Keys) -> Iterator[ChatMessage]:
     if role != "assistant" and calls:
         raise RowError(f"'{field}' is a {role} message with tool calls. Move them to an assistant message.")
     if role == "assistant" and results:
-        raise RowError(f"'{field}' is an answer that holds a tool's result. Give that a message of its own.")
+        raise RowError(f"'{field}' is a response that holds a tool's result. Give that a message of its own.")
     if role != "assistant" and reasoning:
         note(f"the reasoning of a {role} message is not used.")
     if role == "assistant":
@@ -235,7 +235,7 @@ def _result_text(content: object, field: str) -> str:
 def _one_weight(weights: set[float | None], field: str) -> float | None:
     if len({1 if weight is None else weight for weight in weights}) > 1:
         raise RowError(
-            f"'{field}' gives the pieces of one answer different weights, and an answer is trained as a "
+            f"'{field}' gives the pieces of one response different weights, and a response is trained as a "
             "whole. Give them the same flag."
         )
     return next((weight for weight in weights if weight is not None), None)
@@ -248,7 +248,7 @@ def _one_turn(first: ChatMessage, second: ChatMessage, field: str) -> ChatMessag
     thinks = first.text.lstrip().startswith("<think>") and first.text.rstrip().endswith("</think>")
     only_thought = not first.calls and (thinks or not first.text)
     if not (only_thought or (second.calls and not second.text)):
-        note("two answers in a row are trained as two turns.")
+        note("two responses in a row are trained as two turns.")
         return None
     # Of several calls in a row, ms-swift flags only the first.
     follows = first.calls and second.weight is None

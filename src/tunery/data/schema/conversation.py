@@ -36,7 +36,7 @@ def conversation(
     if any(message.role == "user" and not message.text.strip() for message in chat):
         empty_prompt(cells)
     if any(message.role == "assistant" and "{{author}}" in message.text for message in chat):
-        note("an answer holds the placeholder {{author}}, which is trained as it is. Fill it in.")
+        note("a response holds the placeholder {{author}}, which is trained as it is. Fill it in.")
     tools = read_tools(cells.get("tools"), cells.name("tools"))
     args = as_json(
         cells.get("chat_template_kwargs") or {}, cells.name("chat_template_kwargs"), dict, "an object"
@@ -85,8 +85,6 @@ def note_unused(row: Mapping[str, Any], used: Collection[str], announced: Collec
     for name, value in row.items():
         if name not in used and not is_empty(value):
             if is_about_loss(name):
-                note(
-                    f"the column {name!r:.60} is not used. To weigh answers, give their messages a `weight`."
-                )
+                note(f"the column {name!r:.60} is not used. To weight the loss, give messages a `weight`.")
             elif name not in announced:
                 note(f"the column {name!r:.60} is not used.")

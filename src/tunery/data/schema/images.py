@@ -14,7 +14,7 @@ from tunery.data.schema.columns import Cells
 from tunery.data.schema.messages import ChatMessage, RowError, fold, parsed
 
 TAG = "<image>"
-"""Where data sets put the next image of their column."""
+"""Where datasets put the next image of their column."""
 COLUMNS = ("images", "image", "image_paths", "image_path", "image_files", "image_file", "imgs", "img")
 OPENING = "\ufdd0"  # Unicode keeps this character and the next out of all texts
 MARK = re.compile(rf"{OPENING}([0-9a-f]{{15}}):(\d+)x(\d+)\ufdd1")
@@ -92,7 +92,7 @@ def with_images(chat: list[ChatMessage], cells: Cells) -> list[ChatMessage]:
     for said in chat:
         if said.role == "assistant" and OPENING in said.text:
             raise RowError(
-                "an answer holds an image, and a model can only write text. Move it to a question."
+                "a response holds an image, and a model generates only text. Move it to the prompt."
             )
         intake.check(said)
     return chat
@@ -106,8 +106,8 @@ def refuse_without_chat(cells: Cells) -> None:
 
 def _no_prompt(column: str) -> RowError:
     return RowError(
-        f"'{column}' holds images, and the row has no question to show them with. "
-        "Give it a prompt, or remove them (a `format` function can do either)."
+        f"'{column}' holds images, and the row has no prompt to show them with. "
+        "Add one, or remove them (a `format` function can do either)."
     )
 
 

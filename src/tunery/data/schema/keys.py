@@ -70,7 +70,7 @@ def refuse_media(fields: Mapping[str, Any], prefix: str = "", but: Collection[st
         ):
             raise RowError(
                 f"'{prefix}{name}' holds images, audio or video that cannot be trained on. Images belong "
-                "in a question's parts or in one column of the row. If the text stands without them, remove "
+                "in a user message or in one column of the row. If the text does not need them, remove "
                 "it (a `format` function can)."
             )
 

@@ -1,6 +1,6 @@
 """What the user should hear about a row that is trained on all the same.
 
-Whoever reads a row calls `note`. The encoder collects the notes, and the source's account keeps them, so
+Whoever reads a row calls `note`. The encoder collects the notes, and the source's store keeps them, so
 they are shown once for each source, and again when its examples come from the cache.
 """
 

@@ -10,7 +10,7 @@ from tunery.data.schema.messages import RowError, parsed
 
 PREDICTION = "prediction"
 NOTE = "prediction_note"
-"""Why a row has no prediction, or one that was cut."""
+"""Why a row has no prediction, or a truncated one."""
 
 
 def has_failed(fields: Mapping[str, Any]) -> bool:

@@ -1,4 +1,4 @@
-"""From a row of any known shape to a conversation, a text or ready-made ids. No tokenizer is involved."""
+"""From a row of any known shape to a conversation, a text or pre-tokenized ids. No tokenizer is involved."""
 
 from collections import Counter
 from collections.abc import Collection, Sequence
@@ -170,11 +170,11 @@ class Shapes:
         mark, name = cells.get("desirable"), cells.name("desirable")
         if verdict(mark) is False and (self._rated or fold(mark) == "false"):
             raise RowDropped(
-                f"'{name}' marks the answer as bad, so it is not imitated "
+                f"'{name}' marks the response as bad, so it is not trained on "
                 "(if the column means something else, remove it with `format`)"
             )
         if self._rated and not is_empty(mark) and verdict(mark) is None:
-            note(f"'{name}' is neither true nor false, so the answer is trained.")
+            note(f"'{name}' is neither true nor false, so the response is trained.")
 
     def _shape_of(self, row: dict[str, Any]) -> _Shape | None:
         """The source's shape, unless `format` gave this row another. No broken chat passes for a text."""
@@ -212,7 +212,7 @@ class Shapes:
             "messages": "ShareGPT conversations" if first == "conversations" else "chat messages",
             "pair": pair,
             "instances": "Alpaca with instances",
-            "input_ids": "ready-made ids",
+            "input_ids": "pre-tokenized ids",
             "text": "text",
         }[shape.kind]
         taken = {fold(name) for columns in used.values() for name in columns}
@@ -234,7 +234,7 @@ class Shapes:
         prompt = prompt or next(others, "COLUMN")
         pair = flags(prompt=prompt, completion=completion or next(others, "COLUMN"))
         return (
-            f"cannot tell what to train on. {has} Name the prompt and the answer, as in {pair}; "
+            f"cannot tell what to train on. {has} Name the prompt and the response, as in {pair}; "
             f"or give {flags(text=prompt)} to train on one column alone; or give a `format` function."
         )
 

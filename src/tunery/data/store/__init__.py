@@ -1,1 +1,1 @@
-"""Examples on disk: the cache, the account of rows, and the order of steps."""
+"""Examples on disk: the cache, the row counts, and the order of steps."""

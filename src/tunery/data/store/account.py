@@ -35,7 +35,7 @@ class Notices(dict[str, Notice]):
 
 @dataclass
 class Account:
-    """`rows` is `kept` plus the dropped ones; a row that was cut counts as kept.
+    """`rows` is `kept` plus the dropped ones; a truncated row counts as kept.
 
     `shape`, `bare_prompts`, `text_pairs` and `sampled` are those of `rows.Detected`.
     """
@@ -69,7 +69,8 @@ class Account:
         )
         text += f", {self.trained_tokens:,} of them trained." if self.trained_tokens else "."
         if self.cut:
-            text += f"\nCut {_count(len(self.cut), 'row')} to max_length, the first at {_place(self.cut[0])}."
+            text += f"\nTruncated {_count(len(self.cut), 'row')} to max_length, "
+            text += f"the first at {_place(self.cut[0])}."
         if self.dropped:
             text += f"\nDropped {_count(len(self.dropped), 'row')}{commonest(self.dropped)}"
         for notice in self.notices:

@@ -43,7 +43,7 @@ class Fate(NamedTuple):
     example: int | None
     """Its index in the store, unless it was dropped."""
     reason: str | None
-    """Why it was dropped or cut."""
+    """Why it was dropped or truncated."""
 
 
 def fates(rows: Distinct, account: Account) -> Iterator[Fate]:
@@ -59,5 +59,7 @@ def fates(rows: Distinct, account: Account) -> Iterator[Fate]:
             yield Fate(fields, None, f"{row.file}:{row.line}: {dropped[place]}")
         else:
             yield Fate(
-                fields, next(indices), f"the input is cut, as it is {cut[place]}" if place in cut else None
+                fields,
+                next(indices),
+                f"the input is truncated, as it is {cut[place]}" if place in cut else None,
             )

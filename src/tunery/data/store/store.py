@@ -1,4 +1,4 @@
-"""Examples and their account in one memory-mapped Arrow file. docs/data-cache.md gives the format."""
+"""Examples and their row counts in one memory-mapped Arrow file. docs/data-cache.md gives the format."""
 
 import hashlib
 import json

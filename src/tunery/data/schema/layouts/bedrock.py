@@ -63,7 +63,7 @@ def _row(row: Fields, names: Mapping[str, str]) -> Fields | None:
     shared = without(chat[-1], "candidates")
     sides = {snake(answer.text("preference_label")): shared | answer.left for answer in answers}
     if len(answers) != 2 or sides.keys() != {"preferred", "non_preferred"}:
-        raise RowError("'candidates' must hold one preferred and one non-preferred answer. Keep those two.")
+        raise RowError("'candidates' must hold one preferred and one non-preferred response. Keep those two.")
     return row | {
         names["messages"]: chat[:-1],
         "chosen": sides["preferred"],

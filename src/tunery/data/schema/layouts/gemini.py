@@ -63,14 +63,16 @@ def _row(row: Fields, names: Mapping[str, str]) -> Fields | None:
     contents = parsed(row[names["contents"]])
     first = contents[0] if isinstance(contents, list) and contents else None
     if "messages" in names or not (isinstance(first, dict) and "parts" in map(snake, first)):
-        return None  # other data sets keep a plain text under this name
+        return None  # other datasets keep a plain text under this name
     row = renamed(row, names["contents"], "messages")
     if (given := row.get(names.get("completions", ""))) is None:
         return row
     answers = [Keys(answer, "completions") for answer in as_json(given, "completions", list, "a list")]
     sides = {truth(answer.take("score")): answer.take("completion") for answer in answers}
     if len(answers) != 2 or sides.keys() != {True, False}:
-        raise RowError("'completions' must hold one answer with the score 1 and one with 0. Keep those two.")
+        raise RowError(
+            "'completions' must hold one response with the score 1 and one with 0. Keep those two."
+        )
     for answer in answers:
         answer.close("a completion")
     return without(row, names["completions"]) | {"chosen": sides[True], "rejected": sides[False]}
