@@ -202,7 +202,7 @@ def test_methods_for_text_refuse_an_image_however_late(start, method):
     rows = [{"text": "cat", "label": n % 2} for n in range(250)]
     rows[-1]["image"] = "a.png"
     with pytest.raises(DataError, match=r"rows\.jsonl:250: 'image' holds images"):
-        start(*rows, family="smolvlm" if method == "text" else "gemma3", method=method)
+        start(*rows, family="smolvlm" if method == "text" else "gemma3_vl", method=method)
 
 
 def test_an_empty_chat_does_not_crash(start):

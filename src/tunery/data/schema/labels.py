@@ -2,6 +2,7 @@
 
 import math
 import re
+import unicodedata
 from collections.abc import Iterable, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass
@@ -47,11 +48,12 @@ def read_label(value: object, field: str) -> Label | None:
 
 def _name(value: object, field: str) -> str:
     text = str(value) if isinstance(value, bool) else as_text(value, field).strip()
+    text = unicodedata.normalize("NFC", text)  # macOS may write an accent as a character of its own
     return whole[1] if (whole := _WHOLE.fullmatch(text)) else text  # data frames write 1 as 1.0
 
 
 def _spelling(name: str) -> str:
-    return "".join(fold(name).split())
+    return "".join(fold(unicodedata.normalize("NFKC", name)).split())
 
 
 def _number(label: Label) -> float | None:
@@ -89,7 +91,7 @@ class Task:
         return numbers | {_spelling(name): place for name, place in exact.items()} | exact
 
     def lookalikes(self) -> list[list[str]]:
-        """The groups of labels that differ only in letter case or blanks."""
+        """The groups of labels that differ only in letter case, width or spaces."""
         groups: dict[str, list[str]] = {}
         for name in self.labels:
             groups.setdefault(_spelling(name), []).append(name)
@@ -138,7 +140,7 @@ def detect_task(found: Sequence[Label], kind: TaskName | None, named: Iterable[S
         return REGRESSION
     names = {name for label in found for name in (_several(label) if kind == "multi_label" else [str(label)])}
     for labels in named:
-        if {fold(name) for name in names} <= {fold(name) for name in labels}:
+        if set(map(_spelling, names)) <= set(map(_spelling, labels)):
             return Task(kind, tuple(labels))
     numeric = all(_number(name) is not None for name in names)
     return Task(kind, tuple(sorted(sorted(names), key=float if numeric else fold)))
