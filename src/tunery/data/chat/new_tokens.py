@@ -9,10 +9,12 @@ from tokenizers import AddedToken
 from tunery.core.console import warn
 from tunery.core.errors import DataError, ModelError
 from tunery.core.types import Tokenizer
+from tunery.data.chat.probes import (
+    SAID,
+)
 from tunery.data.chat.template import Chat
 from tunery.settings.tokenizing import Tokenizing
 
-_MARK = "ProbeSaid"
 _CHATS = (
     ("user", "assistant", "user"),
     ("system", "user", "assistant", "user"),
@@ -48,7 +50,7 @@ def warn_of_hidden_tokens(tokenizer: Tokenizer, settings: Tokenizing) -> None:
     """A run keeps its own tokenizer, and earlier versions made every new token special."""
     if hidden := [token.content for token in _mismarked(tokenizer, settings) if token.special]:
         warn(
-            f"This run has {', '.join(hidden)} as special tokens, which servers leave out of answers. "
+            f"This run has {', '.join(hidden)} as special tokens, which servers leave out of responses. "
             "Serve it with `llama-server --special`, or with skip_special_tokens=False."
         )
 
@@ -72,5 +74,5 @@ def _between_messages(chat: Chat) -> Iterator[str]:
     """With no generation prompt, which may begin the answer for the model."""
     for roles in _CHATS:
         with suppress(DataError, ModelError):  # it may have no such role, or there may be no template
-            messages = [{"role": role, "content": _MARK} for role in roles]
-            yield from chat.render(messages, generate=False).split(_MARK)
+            messages = [{"role": role, "content": SAID} for role in roles]
+            yield from chat.render(messages, generate=False).split(SAID)

@@ -26,19 +26,8 @@ from tunery.data.schema.shapes import ROLES
 from tunery.settings.data import Source
 from tunery.settings.tokenizing import Tokenizing
 
-PROMPT_ROLES = {
-    role: ROLES[role]
-    for role in (
-        "messages",
-        "prompt",
-        "input",
-        "history",
-        "system",
-        "tools",
-        "chat_template_kwargs",
-        "images",
-    )
-}
+_ROLES = ("messages", "prompt", "input", "history", "system", "tools", "chat_template_kwargs", "images")
+PROMPT_ROLES = {role: ROLES[role] for role in _ROLES}
 
 
 class BasePromptEncoder(RowEncoder[Kept]):
@@ -60,10 +49,8 @@ class BasePromptEncoder(RowEncoder[Kept]):
         language = start is not None and target_language(tokenizer)
         self.chat = chat = MarkupChat(tokenizer, settings.template_args, settings.date)
         super().__init__(chat.codec, settings, source, chat.templates, start, keep_columns, language)
-        self.sequences, self._columns = (
-            Sequences(self.chat, settings, start, self.limit),
-            Columns(self.roles, source.columns),
-        )
+        self.sequences = Sequences(chat, settings, start, self.limit)
+        self._columns = Columns(self.roles, source.columns)
         self._format, self.keep_columns = Format(source), keep_columns
         self.only_roles = None if keep_columns or self.sampled else self.roles
         self._announced: set[str] = set()
@@ -184,13 +171,13 @@ class PromptEncoder(BasePromptEncoder):
         if self._is_empty(prompt, None if cells.get("images") else given):
             return row.dropped("the prompt is empty")
         if answer and fields.get("label") is False:
-            note("'label' marks the row's answer as bad, so it is not used as a reference.")
+            note("'label' marks the row's response as bad, so it is not used as a reference.")
             answer = None
         whole, asked = self.sequences.join(prompt, answer)
-        if refusal := self.too_long(row, longest_side(replace(whole, ids=whole.ids[:asked]))):
-            return refusal
+        if dropped := self.too_long(row, longest_side(replace(whole, ids=whole.ids[:asked]))):
+            return dropped
         if asked >= self.limit:
-            return row.dropped(f"the prompt fills max_length ({self.limit}), so no answer fits")
+            return self.prompt_too_long(row)
         tokens = cut(whole, self.limit)
         if self.settings.train_on == "all":
             tokens = replace(tokens, weights=all_trained(self.codec, tokens.ids))
@@ -222,7 +209,7 @@ class PromptEncoder(BasePromptEncoder):
         while messages and messages[-1].role == "assistant":
             answer = messages.pop()
         if not messages:
-            raise RowError("the chat has only answers. Add the message that they answer.")
+            raise RowError("the chat has only assistant messages. Add the prompt before them.")
         listed = cells.get("messages") is not None or is_messages(cells.get("prompt"))
         prompt, reference = self.asking(messages, answer, cells)
         return prompt, for_template(messages) if listed else messages[-1].text, reference
@@ -234,6 +221,6 @@ def _answer(cells: Cells) -> ChatMessage | None:
     if is_messages(value) and (isinstance(value, str) or is_message(value[0])):
         return read_messages(value, name)[-1]
     if cells.columns(["completion"]) and not str("" if value is None else value).strip():
-        note(f"'{name}' is empty, so rewards and metrics have no answer to compare with.")
+        note(f"'{name}' is empty, so rewards and metrics have no reference.")
         return None
     return ChatMessage("assistant", str(value)) if type(value) in (str, int, float) else None

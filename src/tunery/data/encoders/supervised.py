@@ -16,10 +16,11 @@ from tunery.data.chat.turns import turns
 from tunery.data.encoders.base import RowEncoder, all_trained, encodable, json_safe, without_template
 from tunery.data.encoders.calls import calling_chat
 from tunery.data.rows import COUNTED, Detected, Dropped, Kept, Row
+from tunery.data.schema.conversation import Conversation
 from tunery.data.schema.formatting import left_out
 from tunery.data.schema.messages import Message, RowError
 from tunery.data.schema.notices import note
-from tunery.data.schema.shapes import ROLES, Conversation, Pretokenized, Sample, Shapes
+from tunery.data.schema.shapes import ROLES, Pretokenized, Sample, Shapes
 from tunery.settings.data import Source
 from tunery.settings.tokenizing import Tokenizing
 
@@ -49,7 +50,7 @@ _Plan = list[_Piece] | tuple[_Part, ...]
 
 
 class SupervisedEncoder(RowEncoder[list[_Plan]]):
-    """For chats, completions, texts and ready-made ids."""
+    """For chats, completions, texts and pre-tokenized ids."""
 
     def __init__(
         self,
@@ -90,14 +91,14 @@ class SupervisedEncoder(RowEncoder[list[_Plan]]):
         if self.settings.bare_prompts:
             yield "`bare_prompts` holds only for texts in `prompt` and `completion`, with no system prompt"
         if ends := self.chat.end_tokens():
-            ending = f"it ends answers with {ends[0]}"
+            ending = f"it ends responses with {ends[0]}"
             if ends[0] not in self.chat.tokenizer.get_added_vocab():
                 yield f"{ending}, which is not one token: add it to `new_tokens`, or generation cannot stop"
             elif self.settings.eos_token not in (None, *ends):
                 yield f"{ending}, so `eos_token` is not trained: give a `template` that prints it"
         reasoned = next((chat for chat in chats if any(map(_has_reasoning, chat.messages))), None)
         if reasoned and self.chat.thinking_is_off(reasoned.template_args):
-            yield "the rows reason, but the prompt has thinking off: set enable_thinking in `template_args`"
+            yield "the rows have reasoning, but thinking is off: set enable_thinking in `template_args`"
 
     def examples(self, read: list[tuple[Row, list[_Plan]]]) -> Iterator[Kept | Dropped]:
         encoded = iter(self.codec.encode([text for _, plans in read for text in _texts(plans)]))
@@ -116,7 +117,7 @@ class SupervisedEncoder(RowEncoder[list[_Plan]]):
         plans = [plan for sample in samples if (plan := self._plan(sample))]
         if plans:
             return plans
-        what = "text" if samples and isinstance(samples[0], str) else "answer"
+        what = "text" if samples and isinstance(samples[0], str) else "response"
         return row.dropped(f"no {what} to train on: it is missing, empty or has weight 0")
 
     def _is_plain(self, chat: Conversation) -> bool:
@@ -142,7 +143,7 @@ class SupervisedEncoder(RowEncoder[list[_Plan]]):
     def _note_unused(self, weights: Iterable[float]) -> None:
         if self.settings.train_on == "all" and any(weight != 1 for weight in weights):
             note(
-                "`train_on: all` trains every token alike, also those that the row leaves out or weighs. "
+                "`train_on: all` trains every token alike, also those that the row masks or weights. "
                 "To follow its flags and weights, give --train-on answers."
             )
 
@@ -242,7 +243,7 @@ class SupervisedEncoder(RowEncoder[list[_Plan]]):
                 kept.append(Tokens(ids, weights))
                 info = next((a for a in reversed(part.answers) if (a.prompt_length or 0) < limit), Info())
         if not kept and longest > limit:
-            return row.dropped(f"the prompt fills max_length ({limit}), so no answer is left")
+            return self.prompt_too_long(row)
         if not kept:
             return row.dropped("nothing to predict: it is one token long, or all masked")
         if self._keep_columns:
