@@ -23,8 +23,8 @@ from tunery.models.loading import lora as lora_module
 from tunery.models.loading.senses import other_senses, projectors
 from tunery.models.networks.frozen import Reference
 from tunery.models.vision.cache import Encoded, TowerCache
-from tunery.run.learner.vision import image_costs
 from tunery.models.vision.features import Features
+from tunery.run.learner.vision import image_costs
 from tunery.sampling.sampler import sample
 
 

@@ -62,12 +62,12 @@ def test_the_advice_for_a_flat_reward_follows_its_cause(said):
     assert "Try --lr 5e-05 and --kl 0." in said(flat, RL | {"kl": 0.1})
     assert "Try --lr 2e-06, or --batch-size 64." in said(flat, RL, kl=1)
     assert "partial credit" in said(flat, RL, equal_groups=1)
-    assert "Try --trpo.max-kl 0.05" in said(flat, RL | {"method": "trpo"})
+    assert "Try --trpo.max-kl 0.5" in said(flat, RL | {"method": "trpo"})
     assert not said([None] * 60, RL)
 
 
 def test_the_updates_on_one_rollout_count_as_one_reward(said):
-    rewards = (np.linspace(0.2, 0.25, 12) + 0.05 * NOISE[:12]).repeat(8)
+    rewards = np.array([2, 1, 3, 1, 3, 1, 3, 1, 3, 1, 4, 3]).repeat(8) / 10
     assert not said(rewards, RL)
     assert said(rewards, RL | {"rollout": {"size": 64, "passes": 2}})
 

@@ -15,8 +15,8 @@ from tunery.data.readers.base import Opened
 from tunery.data.store.feed import DataFeed
 from tunery.loop.executor import Executor
 from tunery.methods.episodes.rollouts import EVALUATED, Episodes, episode_encoder, with_episodes
-from tunery.methods.method import Companion, FeedPlan, Method, Resolved, Scores, against_reference
 from tunery.methods.learning_rates import rl_rate
+from tunery.methods.method import Companion, FeedPlan, Method, Resolved, Scores, against_reference
 from tunery.methods.rewards.rewards import is_model
 from tunery.methods.rl.policy import KL_SAMPLE, Algorithm, Policy
 from tunery.methods.rl.rollouts import RolloutFeed, completed, completion_text
