@@ -318,7 +318,7 @@ def test_no_cell_or_header_is_a_formula(tiny, tmp_path, capsys):
     cells = [row["'=name"] for row in read_csv(to)]
     assert cells == [*(f"'{cell}" for cell in formulas), *plain, "-2", "[1]", "😀" * 16_383 + "…"]
     assert read_csv(to)[-1]["day"] == "2001-02-03"
-    assert "In 1 of the rows, a cell is cut" in capsys.readouterr().err
+    assert "In 1 of the rows, a cell is truncated" in capsys.readouterr().err
 
 
 def test_a_live_model_and_a_generator_of_rows(tiny, tmp_path):

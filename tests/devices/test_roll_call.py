@@ -1,12 +1,13 @@
 """The first meeting of a launcher's processes, with threads in their place."""
 
 from concurrent.futures import ThreadPoolExecutor
+from queue import SimpleQueue
 
 import pytest
 import torch.distributed as dist
 
 from tunery.core.errors import SettingError, TrainingError
-from tunery.devices.distributed import roll_call
+from tunery.devices.distributed import joining, roll_call
 from tunery.devices.distributed.heartbeat import named, timeout
 from tunery.devices.distributed.rendezvous import Place
 
@@ -27,10 +28,10 @@ def give_up_soon(monkeypatch):
 def test_a_process_says_whom_it_waits_for_and_gives_up(address, monkeypatch, capsys):
     give_up_soon(monkeypatch)
     with pytest.raises(
-        TrainingError, match=r"in vain for processes 1, 2, 3 of 4.*unset SLURM_STEP_NUM_TASKS"
+        TrainingError, match=r"timed out .* for processes 1, 2, 3 of 4.*unset SLURM_STEP_NUM_TASKS"
     ):
         roll_call.meet(Place(0, 4, 0, address, "SLURM_STEP_NUM_TASKS"))
-    assert "for processes 1, 2, 3 of 4 to come to 127.0.0.1:" in capsys.readouterr().err
+    assert "for processes 1, 2, 3 of 4 to join at 127.0.0.1:" in capsys.readouterr().err
 
 
 def test_a_restart_meets_afresh_in_the_same_store(address, monkeypatch):
@@ -40,8 +41,16 @@ def test_a_restart_meets_afresh_in_the_same_store(address, monkeypatch):
             second, first = pool.map(roll_call.meet, places)
             assert (first.add("count", 1), second.add("count", 1)) == (1, 2)
     give_up_soon(monkeypatch)
-    with pytest.raises(TrainingError, match="in vain for process 0 of 2"):
+    with pytest.raises(TrainingError, match=r"timed out .* for process 0 of 2"):
         roll_call.meet(places[0])
+
+
+def test_a_connection_that_hangs_is_reported_before_it_fails(monkeypatch):
+    monkeypatch.setattr(joining, "_QUIET_WAIT", 0.01)
+    monkeypatch.setattr(joining, "say_aloud", (said := SimpleQueue()).put)
+    with pytest.raises(TrainingError, match=r"cannot connect.*firewall.*timed out"), joining._connecting(3):
+        assert "Process 3 has waited" in said.get(timeout=60)
+        raise RuntimeError("timed out")
 
 
 def test_many_processes_are_named_in_a_line():

@@ -291,7 +291,7 @@ def test_a_resume_sets_a_damaged_checkpoint_aside(job, unbroken, capsys, name):
     run = tunery.train(**job, steps=4, save={"every": 1}, callbacks=[stop_at(3)])
     os.truncate(run.checkpoints[3] / name, 20)
     assert losses(tunery.resume(run)) == unbroken
-    assert f"step-3/{name} is cut short" in capsys.readouterr().err
+    assert f"step-3/{name} is truncated" in capsys.readouterr().err
     assert (run.path / "checkpoints/damaged-1-step-3/model.safetensors").is_file()
 
 

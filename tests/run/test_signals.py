@@ -10,6 +10,7 @@ from cases import CASES
 from harness import EXACT, losses, signal_in_pass
 
 import tunery
+from tunery.run import trainer
 
 pytestmark = pytest.mark.skipif(EXACT["device"] != "cpu" or sys.platform != "linux", reason="forks, and bits")
 _UNREPEATABLE = ("seconds", "memory")
@@ -44,6 +45,17 @@ def test_a_signal_in_the_last_pass_of_all_leaves_a_run_that_finishes(job, monkey
         tunery.train(**job, steps=2)
     assert list(tunery.Run(job["out"]).checkpoints) == [2]
     assert tunery.resume(job["out"]).model.is_dir()
+
+
+def test_a_signal_while_the_model_is_written_takes_effect_afterwards(job, monkeypatch):
+    def publish(*arguments, usual=trainer.publish):
+        signal.raise_signal(signal.SIGTERM)
+        usual(*arguments)
+
+    monkeypatch.setattr(trainer, "publish", publish)
+    with pytest.raises(SystemExit, match="143"):
+        tunery.train(**job, steps=1)
+    assert tunery.Run(job["out"]).model.is_dir()
 
 
 def test_a_hang_up_saves_although_the_terminal_has_gone(job):

@@ -20,10 +20,11 @@ _BANDWIDTH_SHARE = 0.8
 _CUDA_CONTEXT = 0.6e9
 _HOST_MEMORY = 64e9
 """For each GPU that is named."""
-_BETWEEN_MACHINES = 200e9
+_BETWEEN_NODES = 200e9
 """For more than eight GPUs: half of what eight InfiniBand links of 400 Gb/s carry."""
 _UNKNOWN_LINK = {"cpu": 2e9, "cuda": 32e9}
 _MEASURED_SECONDS = 0.25
+_GPUS_IN_A_NODE = 8
 
 
 @dataclass(frozen=True)
@@ -57,7 +58,7 @@ def describe_gpus(gpu: Gpu, count: int, precision: str) -> Description:
         raise SettingError(f"precision: a {gpu.name} has no bf16 instructions. Leave out --precision.")
     precision = precision if precision != "auto" else "bf16" if gpu.bf16 else "fp16"
     flops = 1e12 * (gpu.float32_teraflops if precision == "fp32" else gpu.teraflops)
-    link = min(1e9 * gpu.link * _BANDWIDTH_SHARE, _BETWEEN_MACHINES if count > 8 else math.inf)
+    link = min(1e9 * gpu.link * _BANDWIDTH_SHARE, _BETWEEN_NODES if count > _GPUS_IN_A_NODE else math.inf)
     rates = Rates(_MATMUL_SHARE * flops, _BANDWIDTH_SHARE * 1e9 * gpu.bandwidth, link)
     memory = 1e9 * gpu.gigabytes
     return Description(
@@ -111,9 +112,6 @@ def _seconds(device: Device, work: Callable[[], object]) -> float:
     return sorted(times)[len(times) // 3]  # what else the machine does only ever adds
 
 
-_GPUS_IN_A_MACHINE = 8
-
-
 class _Alike(Team):
     """One process that stands for all."""
 
@@ -127,8 +125,8 @@ class DescribedDevice(Device):
     def __init__(self, description: Description) -> None:
         like = description.type
         self.description, self.kind, self.torch = description, like.kind, torch.device("cpu")
-        machine = description.count if description.measured else min(description.count, _GPUS_IN_A_MACHINE)
-        self.team = _Alike(size=description.count, neighbours=machine)
+        node = description.count if description.measured else min(description.count, _GPUS_IN_A_NODE)
+        self.team = _Alike(size=description.count, neighbours=node)
         self.precision, self.dtype = description.precision, DTYPES[description.precision]
         self.micro_batch_tokens, self.compile_repaid_at = like.micro_batch_tokens, like.compile_repaid_at
         self.launch_bound_below = like.launch_bound_below

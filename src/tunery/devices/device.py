@@ -101,8 +101,8 @@ class Device:
     def _claim(self, index: int) -> torch.device:
         if index >= self.count():
             raise SettingError(
-                f"This is process {index + 1} on its machine, which shows {self.count()} {self.kind} "
-                "devices. Start one process for each."
+                f"This is process {index + 1} on its node, which has {self.count()} {self.kind} "
+                "devices. Start one process per device."
             )
         torch.get_device_module(self.kind).set_device(index)
         return torch.device(self.kind, index)
@@ -127,7 +127,7 @@ class Device:
         return ["blockwise"]
 
     def chunk_logits(self) -> int:
-        """How many logits the head computes at a time."""
+        """How many logits the LM head computes at a time."""
         return 2**26
 
     def capture(self) -> Capture:

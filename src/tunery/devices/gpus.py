@@ -16,7 +16,7 @@ class Gpu:
     """Dense, in 16 bits, summed in float32."""
     float32_teraflops: float
     link: int
-    """To the others in its machine, in GB/s each way: NVLink, or else PCIe."""
+    """To the others in its node, in GB/s each way: NVLink, or else PCIe."""
     bf16: bool = True
 
 

@@ -1,4 +1,4 @@
-"""The processes of one run, and how they stay of one mind. A single process is a team of one."""
+"""The processes of one run, and how they agree. A single process is a team of one."""
 
 import threading
 import time
@@ -29,13 +29,13 @@ class Team:
     size: int = 1
     device_index: int = 0
     neighbours: int = 1
-    """The processes on this machine, this one included."""
+    """The processes on this node, this one included."""
     group: Any = None
     agreed: BaseException | None = None
     """The error that every process knows of, and is ending with."""
     broken: bool = False
     hosts: Sequence[str] = ()
-    """Each process's machine."""
+    """Each process's node."""
     exchanges: int = 0
     waiting_since: float | None = None
     """When this process came to the exchange that it is in."""
@@ -77,7 +77,7 @@ class Team:
         """Tell the others of an error, and say whether all now know of it.
 
         They may never come, as when they wait for this process's part of a tensor. After a signal they do,
-        however long their pass takes.
+        however long their micro-batch takes.
         """
         if self.size == 1 or error is self.agreed:
             return True
@@ -104,7 +104,7 @@ class Team:
         finally:
             self.waiting_since = None
         self.broken = True
-        raise TrainingError("Another process of this run has ended. Go on with `tunery resume`.")
+        raise TrainingError("Another process of this run has ended. Continue with `tunery resume`.")
 
 
 def portable(error: BaseException, rank: int) -> BaseException:

@@ -3,8 +3,8 @@
 It is the number of experts times the sum, over experts, of the share of tokens sent to one times its mean
 probability. As in `transformers`, all layers are pooled, and every token counts, trained or not.
 
-Both means are over the whole step, and not over a pass. The shares have no gradient, so a first sweep counts
-them, and the rest is a sum over tokens that can be cut anywhere.
+Both means are over the whole step, not over a micro-batch. The shares have no gradient, so a first sweep
+counts them, and the rest is a sum over tokens that can be split anywhere.
 """
 
 import sys

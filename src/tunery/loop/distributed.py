@@ -3,7 +3,7 @@
 import heapq
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import AbstractContextManager, contextmanager, nullcontext, suppress
-from functools import cached_property
+from functools import cached_property, partial
 from typing import Any
 
 import numpy as np
@@ -129,7 +129,7 @@ class ReplicatedExecutor(Executor):
 
 
 class ShardedExecutor(ReplicatedExecutor):
-    """Every pass gathers weights from all the processes, so all make the same number of passes."""
+    """Every forward pass gathers weights from all processes, so all run the same number of micro-batches."""
 
     weights: Any
 
@@ -154,7 +154,7 @@ class ShardedExecutor(ReplicatedExecutor):
         return nullcontext()
 
     def _before_pass(self) -> None:
-        """All give up at the same pass, or the others would wait for this one's weights."""
+        """All give up at the same micro-batch, or the others would wait for this one's weights."""
         if running.overdue and (number := max(self.team.gather(running.overdue()))):
             self.team.agreed = Interrupted(number)
             raise self.team.agreed
@@ -180,6 +180,6 @@ class ShardedExecutor(ReplicatedExecutor):
             yield own
             for _ in range(missing):
                 ((_, batch),) = self.batches([min(examples, key=lambda example: example.tokens)])
-                idle(batch)
+                self.fitting(partial(idle, batch))
         finally:
             self.weights.reshard()

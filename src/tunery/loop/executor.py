@@ -65,7 +65,7 @@ class Executor:
         return self.accumulate(objective, examples, scale / sum(map(objective.count, examples)))
 
     def for_step(self, objective: Objective, examples: Sequence[Example]) -> Objective:
-        """Settle what depends on the whole step, before it is cut into shares and passes."""
+        """Settle what depends on the whole step, before it is split over processes and micro-batches."""
         if isinstance(objective, StepWide):
             objective = objective.for_step(examples, self.map)
         return self.balancing.added_to(objective, examples, self.map) if self.balancing else objective
@@ -162,7 +162,7 @@ class Executor:
             self.plan = replace(self.plan, room=-1)
         else:
             raise TrainingError(
-                "Out of memory on a single example, with every layer checkpointed. "
+                "Out of memory on a single example, with gradient checkpointing on every layer. "
                 "Try a shorter --max-length, --lora.rank 16, or --quantize 4bit with it."
             )
         warn(f"Out of memory. Trying again with {self.plan.describe()}.")

@@ -1,4 +1,4 @@
-"""Executing a step in passes that all have one shape, so that the device compiles the model once."""
+"""Executing a step in micro-batches of one shape, so that the device compiles the model once."""
 
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
@@ -18,7 +18,7 @@ from tunery.models.weights.masters import Weights, holding
 
 
 class FixedExecutor(Executor):
-    """A short pass is filled up with copies of its first example, whose loss counts for nothing.
+    """A short micro-batch is filled up with copies of its first example, whose loss counts for nothing.
 
     The shape starts as that of `longest`, and grows if an example ever needs more.
     """

@@ -1,4 +1,4 @@
-"""Fitting a job into memory: how many tokens in a forward pass, and how many layers to checkpoint."""
+"""Fitting a job into memory: how many tokens in a micro-batch, and how many layers to checkpoint."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
@@ -24,7 +24,7 @@ from tunery.settings.recipe import Recipe
 
 _FRAGMENTATION = 1.15
 _HEADROOM = 0.75
-"""The share of the free room that is planned for, as a long row can fragment the heap by a third."""
+"""The share of the available memory that is planned for, as a long row can fragment the heap by a third."""
 _LIBRARIES = 150e6
 """What kernels and their caches add once training runs."""
 _PROBE_TOKENS = 32
@@ -55,13 +55,13 @@ class Plan:
     host_room: float = 0
     """The bytes of the host's memory in which checkpointed layers' inputs may wait."""
     sampling: float = 0
-    """The bytes that decoding takes. It runs between steps, in the room that activations leave."""
+    """The bytes that decoding takes. It runs between steps, in the memory that activations leave."""
     optimizer: float = 0
     """The optimizer's part of `fixed`."""
     heap: bool = False
     """Whether activations lie in the host's heap, which never shrinks."""
     busiest: int = 0
-    """The most tokens in a pass of some steps, if they have been cut. Even cuts seldom fill the budget."""
+    """The largest micro-batch of a few sampled steps, in tokens. Even splits seldom fill the budget."""
 
     def activations(self, tokens: int, checkpointed: int) -> float:
         # The backward pass works on one more layer's worth, and a checkpointed layer is rebuilt beside that.
@@ -70,7 +70,7 @@ class Plan:
         return _FRAGMENTATION * tokens * per_token
 
     def checkpointed(self, tokens: int) -> int:
-        """The fewest layers to checkpoint for a pass of this size to fit."""
+        """The fewest layers to checkpoint for a micro-batch of this size to fit."""
         return next((n for n in range(self.layers) if self.activations(tokens, n) <= self.room), self.layers)
 
     def offloads(self, tokens: int) -> bool:
@@ -91,7 +91,7 @@ class Plan:
 
     @property
     def kept(self) -> float:
-        """What the fullest pass is expected to take, without the margin that it is planned with."""
+        """What the fullest micro-batch is expected to take, without the margin that it is planned with."""
         tokens = self.fullest
         planned = self.activations(tokens, self.checkpointed(tokens))
         planned -= self.offloads(tokens) * self.offloadable(tokens)
@@ -109,9 +109,9 @@ class Plan:
         return self.fixed + max(self.sampling, self.kept)
 
     def describe(self) -> str:
-        layers = f"{self.checkpointed(self.largest)} of {self.layers} layers checkpointed"
-        where = " into the host's memory" * self.offloads(self.largest)
-        return f"up to {self.micro_batch_tokens:,} tokens in a pass, {layers}{where}"
+        layers = f"gradient checkpointing on {self.checkpointed(self.largest)} of {self.layers} layers"
+        where = " with activations offloaded to the host" * self.offloads(self.largest)
+        return f"micro-batches of up to {self.micro_batch_tokens:,} tokens, {layers}{where}"
 
 
 def ceiling(recipe: Recipe, device: Device) -> float:
@@ -193,7 +193,7 @@ def make_plan(
     longest: Example,
     teacher: Teacher | None = None,
 ) -> Plan:
-    """`sample` is one step's examples. It reads only shapes and the device's account of its memory."""
+    """`sample` is one step's examples. It reads only shapes and the device's memory counters."""
     device, config = network.device, network.stock.config.get_text_config()
     width, layers = device.dtype.itemsize, max(1, len(network.blocks))
     stream = 4 if network.backend.wide else width
@@ -232,9 +232,9 @@ def make_plan(
     if isinstance(backend, Varlen):  # one layer at a time has each branch's own copy of the shared keys
         gathered = 4 * token_bytes(network) / layers * (step_tokens - distinct) / distinct
         plan = replace(plan, other_bytes=other_bytes + gathered)
-    # Each pass adds to the whole gradient. An adapter's is tiny, so half the size is as fast, and leaner.
+    # Each micro-batch adds to the whole gradient. An adapter's is tiny, so half the size is as fast.
     wanted = min(device.micro_batch_tokens // (2 if recipe.lora else 1) + prefix, max(1.3 * distinct, 256))
-    # Smaller passes cost less than checkpointing, unless each would compute a long prefix again.
+    # Smaller micro-batches cost less than checkpointing, unless each would compute a long prefix again.
     fitting = max(room / plan.activations(1, 0), min(2 * prefix, room / plan.activations(1, plan.layers)))
     return replace(plan, micro_batch_tokens=recipe.micro_batch_tokens or max(1, int(min(wanted, fitting))))
 

@@ -1,4 +1,4 @@
-"""Cutting a step's examples into micro-batches. The cut changes speed and memory, never the gradient."""
+"""Splitting a step's examples into micro-batches. The split changes speed and memory, never the gradient."""
 
 from collections.abc import Sequence
 from itertools import pairwise
@@ -49,7 +49,7 @@ def micro_batches(network: Network, examples: Sequence[Example], budget: int) ->
         return groups
 
     fewest, low, high = len(cut(budget)), 0, budget
-    while low < high:  # the smallest limit that needs no more passes
+    while low < high:  # the smallest limit that needs no more micro-batches
         middle = (low + high) // 2
         low, high = (low, middle) if len(cut(middle)) <= fewest else (middle + 1, high)
     return cut(high)

@@ -26,7 +26,7 @@ class Update(Stateful, Protocol):
 
 
 def learning_rate(settings: Optimizing, step: int, steps: int) -> float:
-    """The rate of update `step` (from 1) of `steps`. It is never 0, so that no step's examples are wasted."""
+    """Of update `step` (from 1) of `steps`. It is never 0, so that no step's examples are wasted."""
     assert settings.lr is not None
     warmup = math.ceil(settings.warmup * steps if settings.warmup < 1 else settings.warmup)
     if step <= warmup:
@@ -122,15 +122,13 @@ class AdamW:
         self.executor.weights.refresh()
 
     def _diverged(self, step: int, loss: float) -> TrainingError:
-        precision = self.executor.network.device.precision
-        remedy = "a lower --lr" if precision == "fp32" else "--precision bf16 or fp32, or a lower --lr"
-        if precision == "fp32":
-            remedy += " (fp16 can overflow where bf16 and fp32 do not, but this run is in fp32 already)"
+        wider = {"fp16": ", or --precision bf16 or fp32", "bf16": ", or --precision fp32"}
+        remedy = "a lower --lr" + wider.get(self.executor.network.device.precision, "")
         what = "gradient is not finite" if math.isfinite(loss) else f"loss is {loss}"
         return TrainingError(f"At step {step} the {what}, so that update was not made. Try {remedy}.")
 
     def state_dict(self) -> dict[str, Any]:
-        """By name, so that any number of processes can go on from it."""
+        """By name, so that any number of processes can resume from it."""
         weights = self.executor.weights
         if self.flat:
             return {"moments": self.flat.by_name(), "scale": self.scale}

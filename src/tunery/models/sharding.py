@@ -113,9 +113,11 @@ class ShardedWeights(Weights):
 
     @contextmanager
     def in_float32(self) -> Iterator[None]:
+        """Only an adapter is gathered, with its frozen layers. A whole model is saved in parts."""
+        from tunery.models.loading.lora import adapter_parameters  # peft takes a second to import
+
         model: Any = self.module.model
-        saved = [p for p in model.parameters() if not hasattr(model, "peft_config")]
-        wanted = dict.fromkeys([*saved, *self.parameters.values()])
+        wanted = dict.fromkeys(adapter_parameters(model).values())
         with holding(model, {parameter: self._collect(parameter) for parameter in wanted}):
             yield
 

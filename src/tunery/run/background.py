@@ -1,6 +1,6 @@
-"""Saving a sharded run: each process writes its own rows in a thread, while the next passes run.
+"""Saving a sharded run: each process writes its own rows in a thread, while the next step runs.
 
-The threads read the live weights and moments, so a save takes no memory. Only the optimizer changes
+The threads read the live weights and optimizer state, so a save takes no memory. Only the optimizer changes
 those, and it waits until they have been read.
 """
 
@@ -35,6 +35,7 @@ class BackgroundSaves:
         self._tokenizer, self._base_digest = tokenizer, base_digest
         self._thread: threading.Thread | None = None
         self._failure: str | None = None
+        self._written = threading.Event()
         # The threads' exchanges must not mix with those of training.
         self._group: Any = dist.new_group(backend="gloo", timeout=timedelta(days=1))
 
@@ -48,7 +49,7 @@ class BackgroundSaves:
         if problem := next(filter(None, self._team.gather(problem)), None):
             raise StorageError(
                 f"Every process of a sharded run writes to {run}, and {problem}. Give an --out that all "
-                "machines can write to, or --no-shard."
+                "nodes can write to, or --no-shard."
             )
 
     def start(self, folder: Path, state: Mapping[str, Any], then: Callable[[], None]) -> None:
@@ -57,7 +58,7 @@ class BackgroundSaves:
 
         model, adapter = self._model, hasattr(self._model, "peft_config")
         tensors = {f"{STATE}/{path}": tensor for path, tensor in sharded_tensors(state).items()}
-        live = {} if adapter else model.state_dict()
+        live = model.state_dict()  # this also reshards what an aborted forward pass has left gathered
         shapes = {p: torch.empty(p.shape, dtype=p.dtype, device="meta") for p in model.parameters()}
         with ExitStack() as stack:
             # An adapter is small, and is gathered to be one that PEFT loads.
@@ -67,6 +68,7 @@ class BackgroundSaves:
                 stage = self._team.lead(lambda: self._open(stack, folder, state, in_parts=not adapter))
             saved, copying = threading.Event(), self._has_room_on_the_host(tensors)
             writer = PartWriter(stage, self._group, conversions_of(model), saved.set, copying)
+            self._written = writer.written
             arguments = (partial(writer.save, tensors), saved, stack.pop_all(), then)
             self._thread = threading.Thread(target=self._write, args=arguments, daemon=True)
             self._thread.start()
@@ -101,6 +103,7 @@ class BackgroundSaves:
             self._failure = str(error) if isinstance(error, TuneryError) else in_brief(error)
         finally:
             saved.set()
+            self._written.set()
 
     def is_over(self) -> bool:
         """Whether `wait` would return at once."""
@@ -109,6 +112,8 @@ class BackgroundSaves:
     def wait(self) -> str | None:
         """Why the latest checkpoint could not be written, if so."""
         if self._thread:
+            self._written.wait()
+            self._team.gather(None)  # unlike the threads' exchanges, this names a process whose disk hangs
             self._thread.join()
         failure, self._failure, self._thread = self._failure, None, None
         return next(filter(None, self._team.gather(failure)), None)

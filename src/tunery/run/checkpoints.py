@@ -1,4 +1,4 @@
-"""Which checkpoint a run goes on from, and which ones it deletes."""
+"""Which checkpoint a run resumes from, and which ones it deletes."""
 
 from contextlib import suppress
 from itertools import count
@@ -13,7 +13,7 @@ from tunery.storage.staging import remove, sweep
 
 
 def tidy(run: Run) -> None:
-    """Clear what a kill left half-written, and set damaged checkpoints aside, so that the last is whole."""
+    """Clear what a kill left half-written, and set damaged checkpoints aside, so that the last is intact."""
     (run.path / STARTING).unlink(missing_ok=True)
     sweep(run.path)
     for name in sweep(run.path / CHECKPOINTS):
@@ -26,7 +26,7 @@ def tidy(run: Run) -> None:
         problem = damage(saved[max(saved)], to_resume=True) if saved else "its checkpoints are gone"
         start = run.path if (run.path / "model").exists() else saved[max(saved)]
         raise StorageError(
-            f"{run.path} cannot go on, and starting again would replace what it has learned: {problem}. "
+            f"{run.path} cannot resume, and starting again would replace what it has learned: {problem}. "
             f"Restore that from a copy, or start a new run with --model {start}."
         )
     for step, folder in saved.items():

@@ -26,8 +26,11 @@ def claim_new(settings: Training, team: Team) -> Iterator[Path]:
     """The first process holds a free folder for a new run. Only `overwrite` replaces what is there."""
     with ExitStack() as stack:
         folder = team.lead(lambda: stack.enter_context(_starting(_new_folder(settings), settings)))
-        if not folder.is_dir():
-            raise StorageError(f"{folder} is missing on this machine. Give an --out that all machines share.")
+        for parent in (*reversed(folder.absolute().parents), folder):
+            with suppress(OSError):  # NFS remembers that a name was missing until its folder is opened
+                os.scandir(parent).close()
+        if not (folder / STARTING).exists():
+            raise StorageError(f"{folder} is not shared with this node. Give an --out that all nodes share.")
         yield folder
 
 

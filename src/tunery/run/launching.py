@@ -56,6 +56,6 @@ def refuse_unless_alike(job: Job, team: Team) -> None:
     )
     if odd := [rank for rank, theirs in enumerate(found) if theirs != found[0]]:
         raise DataError(
-            f"Process {odd[0]} has other data, or another model or recipe, than the first. Give every "
-            "machine the same files, images and command. A function must yield the same rows each time."
+            f"Process {odd[0]} has other data, or another model or recipe, than process 0. Give every "
+            "node the same files, images and command. A function must yield the same rows each time."
         )

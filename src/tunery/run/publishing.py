@@ -60,7 +60,7 @@ def probe_of(job: Job, served: bool = False) -> Probe:
 
 
 def rehearse(job: Job, executor: Executor, folder: Path) -> None:
-    """Save all but the weights, load the tokenizer back, and see that the disk has room."""
+    """Save all but the weights, load the tokenizer back, and check the free disk space."""
     probe, model = probe_of(job), executor.network.model
     with workspace(folder / "model") as hidden:
         stage = hidden / "rehearsal"
@@ -78,7 +78,7 @@ def rehearse(job: Job, executor: Executor, folder: Path) -> None:
         if probe.prompts(saved) != probe.prompts(job.tokenizer):
             raise ModelError(
                 f"Beside this model, the tokenizer loads as a {type(saved).__name__} that gives other ids, "
-                "so the trained model would be asked wrongly. Copy the tokenizer's files into a copy of the "
+                "so the trained model would get wrong inputs. Copy the tokenizer's files into a copy of the "
                 "model's folder, and train from that without --tokenizer."
             )
     _check_room(job, executor, folder)
@@ -110,17 +110,14 @@ def _check_room(job: Job, executor: Executor, folder: Path) -> None:
 
 def as_trained(job: Job, executor: Executor) -> Trained | None:
     """All processes call it. None on an XLA device, or where a quantized base is not what is saved."""
-    network, device, sharded = (
-        executor.network,
-        executor.network.device,
-        isinstance(executor, ShardedExecutor),
-    )
+    network, sharded = executor.network, isinstance(executor, ShardedExecutor)
+    device = network.device
     rounded = job.recipe.quantize and not (job.base and is_stored_in_4_bits(job.base))
     if rounded or device.fixed_shapes or not (sharded or executor.team.leads):
         return None
     with network.taking(PADDED), network.without_dropout(), executor.weights.as_in_a_pass():
         logits = probe_of(job).logits(network.model)
-    # An accelerator's kernels round otherwise than the CPU's, on which the saved model is run.
+    # An accelerator's kernels round differently from the CPU's, on which the saved model is run.
     exact = "fp32" if device.kind == "cpu" else "fp16"
     precision = exact if device.precision == "fp32" else "mixed precision"
     return Trained(logits, eos_ids(network.stock), precision)

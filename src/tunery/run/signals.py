@@ -52,7 +52,7 @@ class Signals:
                 self._stack.enter_context(self._relaying())
         return self
 
-    def __exit__(self, *_: object) -> None:
+    def __exit__(self, _: object, error: BaseException | None, __: object) -> None:
         with self._ending:
             self._over.set()
         self._stack.close()
@@ -61,6 +61,12 @@ class Signals:
         for number, handler in self._handlers.items():
             signal.signal(number, handler)
         running.signal = 0
+        if isinstance(error, Interrupted):  # end as the signal would have ended a Python program
+            (number,) = error.args
+            usual = KeyboardInterrupt() if number == signal.SIGINT else SystemExit(128 + number)
+            if error is self._team.agreed:
+                self._team.agreed = usual
+            raise usual from None
 
     @contextmanager
     def abandoning(self) -> Iterator[None]:
@@ -71,14 +77,6 @@ class Signals:
             yield
         finally:
             running.overdue = before
-
-    def leave(self, signalled: Interrupted) -> BaseException:
-        """What the signal would have done to a Python program."""
-        (number,) = signalled.args
-        error = KeyboardInterrupt() if number == signal.SIGINT else SystemExit(128 + number)
-        if signalled is self._team.agreed:
-            self._team.agreed = error
-        return error
 
     @contextmanager
     def _relaying(self) -> Iterator[None]:

@@ -16,30 +16,29 @@ from tunery.run.job import Job
 _MOST_FOR_WEIGHTS = 0.8
 """Weights that take more of a device than this leave too little for activations, and are sharded."""
 _MOST_FOR_SHARDS = 0.5
-"""If a machine's shards take no more of each device, weights need not cross the network."""
+"""If a node's shards take no more of each device, weights need not cross the network."""
 _FOUR_BITS = 0.5 + 4 / 64
 """With a float32 scale for each 64 weights."""
 
 
 def shard_count(job: Job, device: Device) -> int:
-    """The processes that hold one copy between them: each alone, those of a machine, or all."""
+    """The processes that hold one copy between them: each alone, those of a node, or all."""
     recipe, team = job.recipe, device.team
     if team.size == 1 or recipe.shard is False:
         return 1
     if obstacle := _obstacle(job):
         if recipe.shard:
-            raise SettingError(
-                f"shard: {obstacle} needs whole weights on every device. Leave out one of the two."
-            )
+            raise SettingError(f"shard: {obstacle} cannot be sharded. Leave out one of the two.")
         return 1
     needed = weight_bytes(job.outline.num_parameters(), recipe, device)
     needed += sum(companion_bytes(job, one, device) for one in job.companions if not one.whole)
     room = min(team.gather(ceiling(recipe, device) - device.used_memory()))
     if not recipe.shard and needed <= _MOST_FOR_WEIGHTS * room:
         return 1
-    machine, *others = set(team.gather(team.neighbours))
-    alike = machine > 1 and not others and team.size % machine == 0
-    return machine if alike and needed / machine <= _MOST_FOR_SHARDS * room else team.size
+    node, *others = set(team.gather(team.neighbours))
+    consecutive = all(host == team.hosts[rank - rank % node] for rank, host in enumerate(team.hosts))
+    alike = node > 1 and not others and team.size % node == 0 and consecutive
+    return node if alike and needed / node <= _MOST_FOR_SHARDS * room else team.size
 
 
 def companion_bytes(job: Job, companion: Companion, device: Device) -> float:
@@ -51,7 +50,7 @@ def companion_bytes(job: Job, companion: Companion, device: Device) -> float:
 
 
 def frozen_bytes(model: PreTrainedModel, weights: set[nn.Parameter], width: int, four_bit: bool) -> float:
-    """Of some of a model's `weights`. Embeddings, the head and fused experts never take 4 bits."""
+    """Of some of a model's `weights`. Embeddings, the LM head and fused experts are never quantized."""
     head = {*(model.get_output_embeddings() or nn.Identity()).parameters()}
     linear = {layer.weight for layer in model.modules() if four_bit and type(layer) in (nn.Linear, Conv1D)}
     small = linear - head
@@ -63,7 +62,7 @@ def _obstacle(job: Job) -> str | None:
     four_bit = recipe.quantize or (recipe.lora and job.base and stays_in_4_bits(job.base.frozen))
     obstacles = {
         f"--method {recipe.method}": not job.method.shardable,
-        "4-bit LoRA before torch 2.13": four_bit and torch.__version__ < "2.13",
+        "QLoRA before torch 2.13": four_bit and torch.__version__ < "2.13",
         "--optimizer adamw8bit": recipe.optimizer == "adamw8bit",
     }
     return next((name for name, found in obstacles.items() if found), None)
@@ -72,4 +71,4 @@ def _obstacle(job: Job) -> str | None:
 def describe_sharding(count: int, processes: int) -> str:
     if count == 1:
         return "replicated"
-    return "sharded" if count == processes else f"sharded within each of {processes // count} machines"
+    return "sharded" if count == processes else f"sharded within each of {processes // count} nodes"

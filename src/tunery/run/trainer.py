@@ -1,4 +1,4 @@
-"""Drains the loop: after each step it records, evaluates and saves, and at the end it publishes the model."""
+"""Drives the loop: after each step it records, evaluates and saves, and at the end it publishes the model."""
 
 import shlex
 import time
@@ -71,7 +71,7 @@ class Trainer:
         self.base_digest = job.base.frozen.digest if job.base else None
         self.background: BackgroundSaves | None = None
         self.writing = False
-        """Whether the checkpoint of `saved_step` is not yet known to be whole."""
+        """Whether the checkpoint of `saved_step` is not yet known to be complete."""
         self.kept = self.saved_step, self.best.state_dict()
         """The last one that is, and the best as of then."""
 
@@ -85,7 +85,7 @@ class Trainer:
             self.best.step, self.best.misses, self.evaluated_step = None, 0, -1
         self.kept = self.saved_step, self.best.state_dict()
         self.new_sets, self.scored_step = new_sets, -1 if new_sets else self.evaluated_step
-        # Free memory drifts. Cutting the steps as before keeps the rounding, and dropout, as before.
+        # Free memory drifts. Splitting the steps as before keeps the rounding, and dropout, as before.
         plan, before = self.executor.plan, state["micro_batch_tokens"]
         if not self.recipe.micro_batch_tokens and 0.8 < before / plan.micro_batch_tokens < 1.2:
             self.executor.plan = replace(plan, micro_batch_tokens=before)
@@ -107,19 +107,16 @@ class Trainer:
             try:
                 with self.signals.abandoning():
                     ended = self._train(pause)
-            except Interrupted as signalled:
-                self._stop(signalled)
-                raise self.signals.leave(signalled) from None
             except BaseException as error:
                 self._stop(error)
                 raise
             self._save()
             self._await_save()
-            if not ended:
-                return
-            trained = as_trained(self.job, self.executor) if self.best.step in (None, self.step) else None
-            self._let_go()
-            self.team.lead(lambda: self._publish(trained))
+            if ended:
+                trained = as_trained(self.job, self.executor) if self.best.step in (None, self.step) else None
+                self._let_go()
+                self.team.lead(lambda: self._publish(trained))
+            self._obey_signals()  # or a sweep or a script would go on to its next run
 
     def _open(self) -> None:
         self.anchor = Anchor(self.run)
@@ -132,7 +129,7 @@ class Trainer:
         self.observers += open_trackers(self.recipe, self.run.path, as_plain(self.recipe), self.step)
 
     def _stop(self, error: BaseException) -> None:
-        """Save the finished steps, unless an update was cut off on some process, or saving is what failed."""
+        """Save the finished steps, unless an update was interrupted on some process, or saving has failed."""
         if isinstance(error, StorageError | NotFiniteError) or self.signals.forced:
             return
         at_rest = isinstance(error, TrainingError | Interrupted) or not self.updating
@@ -147,7 +144,7 @@ class Trainer:
                 self.team.agreed = error
             else:
                 command = shlex.join(["tunery", "resume", str(self.run.path)])
-                notice(f"Stopped after step {self.step}. To go on: {command}")
+                notice(f"Stopped after step {self.step}. To continue: {command}")
 
     def _learn(self, step: int, examples: Sequence[Example]) -> dict[str, float]:
         self.updating = True
@@ -325,7 +322,7 @@ class Trainer:
             )
 
     def _let_go(self) -> None:
-        """Merging an adapter loads the base again, so make room first."""
+        """Merging an adapter loads the base again, so free memory first."""
         network = self.executor.network
         self.stateful.clear()
         del self.update

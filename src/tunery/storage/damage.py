@@ -1,4 +1,4 @@
-"""Whether a checkpoint is whole. Ours are written whole, but a copy or a crash of the disk can cut one."""
+"""Whether a checkpoint is intact. Ours are written atomically, but a copy or a disk can truncate a file."""
 
 import json
 from collections.abc import Iterable, Mapping
@@ -21,7 +21,7 @@ def sizes(folder: Path) -> dict[str, int]:
 
 
 def damage(checkpoint: Path, to_resume: bool = False) -> str | None:
-    """The first file that is missing or cut. Only a resume needs the training state."""
+    """The first file that is missing or truncated. Only a resume needs the training state."""
     expected = _expected(checkpoint)
     if to_resume:
         expected = {STATE_JSON: None, STATE_TENSORS: None, **expected}
@@ -31,7 +31,7 @@ def damage(checkpoint: Path, to_resume: bool = False) -> str | None:
         if not (checkpoint / name).is_file():
             return f"{checkpoint / name} is missing"
         if not _is_whole(checkpoint / name, size):
-            return f"{checkpoint / name} is cut short or damaged"
+            return f"{checkpoint / name} is truncated or damaged"
     return None
 
 
@@ -65,7 +65,7 @@ def _expected(checkpoint: Path) -> Mapping[str, int | None]:
 
 
 def _is_whole(file: Path, size: int | None) -> bool:
-    """A config that has been edited by hand is whole."""
+    """A config that has been edited by hand is intact."""
     try:
         if file.suffix == ".safetensors":
             with safe_open(file, "numpy"):  # it checks the length against the header

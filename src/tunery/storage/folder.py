@@ -63,7 +63,7 @@ class Run:
         """Every setting, resolved."""
         recipe = read_yaml(file := self.path / "recipe.yaml")
         if lacking := [key for key in _ALWAYS_RECORDED if key not in recipe]:
-            raise StorageError(f"{file} has no '{lacking[0]}', so it is cut short. Restore it from a copy.")
+            raise StorageError(f"{file} has no '{lacking[0]}', so it is truncated. Restore it from a copy.")
         return recipe
 
     @property
@@ -93,7 +93,7 @@ class Run:
         """
         saved = self.checkpoints
         if not saved:
-            raise StorageError(f"{self.path} has no checkpoint yet. Go on with `tunery resume`.")
+            raise StorageError(f"{self.path} has no checkpoint yet. Continue with `tunery resume`.")
         if which in ("best", "last"):
             for folder in reversed(saved.values()):
                 if not (problem := damage(folder)):
@@ -102,9 +102,9 @@ class Run:
                         return best
                 if problem not in self._warned:
                     self._warned.add(problem)
-                    warn(f"{problem}, so that checkpoint is passed over.")
+                    warn(f"{problem}, so that checkpoint is skipped.")
             raise StorageError(
-                f"{self.path} has no {which} checkpoint that is whole: {problem}. Restore that file from "
+                f"{self.path} has no intact {which} checkpoint: {problem}. Restore that file from "
                 f"a copy, or name another of the steps {list(saved)} with --checkpoint."
             )
         step = str(which).removeprefix("step-")

@@ -6,6 +6,7 @@ opens these files too.
 
 import json
 import os
+import threading
 import zlib
 from collections import defaultdict
 from collections.abc import Callable, Mapping
@@ -28,7 +29,7 @@ class PartWriter(dcp.StorageWriter):
     """The key `FOLDER/NAME` is the tensor NAME in that folder of `stage`.
 
     `release` is called once this process's tensors may change. With `copying`, they are first copied to
-    the host's memory, so that is soon.
+    the host's memory, so that is soon. `written` is set once this process's files are on disk.
     """
 
     def __init__(
@@ -41,7 +42,7 @@ class PartWriter(dcp.StorageWriter):
     ) -> None:
         self._group, self._release = group, release
         self._stage, self._conversions, self._copying = stage, conversions, copying
-        self._name = f"part-{group.rank():05}.safetensors"
+        self._name, self.written = f"part-{group.rank():05}.safetensors", threading.Event()
 
     def save(self, tensors: Mapping[str, torch.Tensor]) -> None:
         """Every process of the group calls it. It returns when all have written, or raises on all."""
@@ -66,9 +67,10 @@ class PartWriter(dcp.StorageWriter):
             for file, tensors in zip(files, folders.values(), strict=True):
                 results += self._write(file, tensors)
             self._release()
-            for file in files:  # here, as the first process cannot flush another machine's cache
+            for file in files:  # here, as the first process cannot flush another node's cache
                 file.flush()
                 os.fsync(file.fileno())
+        self.written.set()
         future: Future[list[WriteResult]] = Future()
         future.set_result(results)
         return future

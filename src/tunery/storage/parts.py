@@ -49,10 +49,8 @@ class InParts:
         shape, first = self.shape, 0
         if isinstance(rows, slice):
             wanted = range(len(self))[rows]
-            shape, first = (
-                (len(wanted), *shape[1:]),
-                wanted.start * math.prod(shape[1:]) * self.dtype.itemsize,
-            )
+            shape = (len(wanted), *shape[1:])
+            first = wanted.start * math.prod(shape[1:]) * self.dtype.itemsize
         found, start = bytearray(math.prod(shape) * self.dtype.itemsize), -first
         if not found:
             return torch.empty(shape, dtype=self.dtype)

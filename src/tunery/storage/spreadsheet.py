@@ -1,4 +1,4 @@
-"""Rows as a CSV file that a spreadsheet opens rightly, and in which nothing is taken for a formula."""
+"""Rows as a CSV file that a spreadsheet opens correctly, and in which nothing is taken for a formula."""
 
 import csv
 import json
@@ -41,8 +41,8 @@ def write_csv(
             cut += short != cells
     if cut:
         warn(
-            f"In {cut:,} of the rows, a cell is cut to the {_LONGEST_CELL:,} characters that Excel can hold. "
-            "A .jsonl file keeps them whole."
+            f"In {cut:,} of the rows, a cell is truncated to Excel's limit of {_LONGEST_CELL:,} characters. "
+            "A .jsonl file keeps the full text."
         )
 
 

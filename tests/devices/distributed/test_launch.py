@@ -154,7 +154,7 @@ print("exit codes", codes, flush=True)
 
 def test_two_torchrun_nodes_train_together_and_refuse_with_one_message(job, expected, port, tmp_path):
     (tmp_path / "twice.py").write_text(TWICE)
-    words = json.dumps([str(word) for word in flags(job | {"out": "run"})])
+    words = json.dumps([str(word) for word in flags(job | {"out": "run", "devices": 8})])
     torchrun = [
         "-m",
         "torch.distributed.run",
@@ -166,6 +166,7 @@ def test_two_torchrun_nodes_train_together_and_refuse_with_one_message(job, expe
     first, second = (node.communicate()[0] for node in nodes)
     assert "exit codes [0, 2]" in first and "exit codes [0, 2]" in second, first + second
     assert "2 × " in first and first.count("Error: run holds another run") == 1
+    assert "devices: 8 is ignored" in first
     assert not any(word in second for word in ("Training", "step ", "Error", "The model is in"))
     assert losses(tunery.Run(tmp_path / "run")) == expected
 

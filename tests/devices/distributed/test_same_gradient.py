@@ -82,7 +82,7 @@ def together(jobs, size):
 def test_several_processes_give_one_processs_loss_and_gradient(jobs, teams, size, name, shard):
     alone, (first, *others) = jobs[name][1], teams(size)[name, shard]
     if shard and not alone["shardable"]:
-        assert isinstance(first, SettingError) and "needs whole weights" in str(first)
+        assert isinstance(first, SettingError) and "cannot be sharded" in str(first)
         return
     assert first["examples"] == len(alone["examples"])
     assert first["norm"] == pytest.approx(alone["norm"], rel=1e-5)

@@ -16,7 +16,7 @@ import torch
 
 from tunery.core.console import notice
 from tunery.core.users_code import ending_signals
-from tunery.devices.distributed.launch import carried, own_environment
+from tunery.devices.distributed.launch import WORKER, carried, own_environment
 from tunery.devices.team import Team
 
 Work = Callable[[Team], object]
@@ -64,7 +64,7 @@ class _Pool:
                 return None
             (folder / "work").write_bytes(carried(work, name))
             process = subprocess.Popen(
-                [sys.executable, "-Pm", "tunery.devices.distributed.lone_worker", folder],
+                [*WORKER, folder],
                 stdin=subprocess.PIPE,
                 stdout=subprocess.PIPE,
                 stderr=subprocess.STDOUT,

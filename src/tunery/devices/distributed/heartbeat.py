@@ -1,6 +1,6 @@
 """What processes tell each other outside their exchanges: that they live, and that they wait.
 
-A machine that loses power or its link closes no connection, so an exchange with it would wait for ever.
+A node that loses power or its link closes no connection, so an exchange with it would wait for ever.
 No timeout on exchanges can tell that from a process which is busy for an hour, but a thread that beats can.
 """
 
@@ -93,7 +93,7 @@ class Heartbeat:
             waiting = set(map(int, self._store.get(key).split()))
             late = [rank for rank in range(team.size) if rank not in waiting]
             here = [rank for rank in waiting if not team.hosts or team.hosts[rank] == team.hosts[team.rank]]
-            if late and team.rank == min(here):  # one line for each machine, which may have its own log
+            if late and team.rank == min(here):  # one line for each node, which may have its own log
                 say_aloud(f"Process {team.rank} has waited {waited:.0f} s for {named(late, team.hosts)}.")
 
     def _watch(self) -> None:
@@ -105,7 +105,7 @@ class Heartbeat:
                 whom = named(lost, self._team.hosts)
                 say_aloud(
                     f"Error: Process {self._team.rank} has heard nothing from {whom} for "
-                    f"{self._timeout:.0f} s, so it ends. `tunery resume` goes on from the last checkpoint. "
-                    "If no machine or link is down, set TUNERY_TIMEOUT to more seconds."
+                    f"{self._timeout:.0f} s, so it ends. `tunery resume` continues from the last checkpoint. "
+                    "If no node or link is down, set TUNERY_TIMEOUT to more seconds."
                 )
-                os._exit(2)  # nothing frees the main thread from an exchange with a silent machine
+                os._exit(2)  # nothing frees the main thread from an exchange with a silent node

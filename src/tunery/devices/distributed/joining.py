@@ -4,6 +4,7 @@ import atexit
 import os
 import socket
 import sys
+import threading
 from collections.abc import Iterator
 from contextlib import contextmanager
 from datetime import timedelta
@@ -14,7 +15,7 @@ from typing import Any
 import torch
 import torch.distributed as dist
 
-from tunery.core.console import silence
+from tunery.core.console import say_aloud, silence
 from tunery.core.errors import TrainingError
 from tunery.devices.device import Device
 from tunery.devices.distributed.heartbeat import Heartbeat
@@ -24,6 +25,7 @@ from tunery.devices.team import Team
 
 # The others wait while one process prepares data or uploads a model. The heartbeat notices one that is lost.
 _LONGEST_WAIT = timedelta(days=1)
+_QUIET_WAIT = 60.0
 
 
 @contextmanager
@@ -32,14 +34,25 @@ def join_launcher(place: Place, device_type: type[Device]) -> Iterator[Team]:
     team.device_index = device_index(place, device_type.count())
     with Heartbeat(team, own_connection, watching=True):
         if team.group is None:
-            try:
+            with _connecting(team.rank):
                 _form_groups(team, store, device_type)
-            except RuntimeError as error:
-                raise TrainingError(
-                    f"Process {team.rank} cannot connect to the others. Set GLOO_SOCKET_IFNAME to the "
-                    f"network interface that the machines share. {str(error).splitlines()[0]}"
-                ) from error
         yield team
+
+
+@contextmanager
+def _connecting(rank: int) -> Iterator[None]:
+    """Behind a firewall that drops packets, gloo tries in silence until its timeout."""
+    remedy = "Set GLOO_SOCKET_IFNAME to the network interface that the nodes share, and check the firewall."
+    waited = f"Process {rank} has waited {_QUIET_WAIT:.0f} s to connect to the others. {remedy}"
+    reminder = threading.Timer(_QUIET_WAIT, say_aloud, [waited])
+    reminder.start()
+    try:
+        yield
+    except RuntimeError as error:
+        cause = str(error).splitlines()[0]
+        raise TrainingError(f"Process {rank} cannot connect to the others. {remedy} {cause}") from error
+    finally:
+        reminder.cancel()
 
 
 def _form_groups(team: Team, store: dist.Store, device_type: type[Device]) -> None:

@@ -22,7 +22,7 @@ from typing import Any
 import cloudpickle
 import torch.distributed as dist
 
-from tunery.core.console import notice, silence
+from tunery.core.console import notice, silence, warn
 from tunery.core.errors import SettingError, TrainingError
 from tunery.core.types import T
 from tunery.devices.accelerators import find_device_type
@@ -32,6 +32,7 @@ from tunery.devices.distributed.rendezvous import Place, given_place, in_slurm_s
 from tunery.devices.team import PATIENCE, Team
 
 Work = Callable[[Team], T]
+WORKER = (sys.executable, "-Pm", "tunery.devices.distributed.worker")
 
 
 def on_every_process(
@@ -51,14 +52,19 @@ def on_every_process(
         raise SettingError(
             f"devices: {device_type.kind} trains in one process. Start only one, or use --device cpu."
         )
-    if place:
-        with join_launcher(place, device_type) as team:
-            return _under_launcher(work, team)
     if sys.platform == "win32":
         raise SettingError(
             "devices: several processes cannot train together on Windows, where PyTorch has no NCCL. "
-            "Leave the setting out, or train in WSL."
+            "Use one process, or train in WSL."
         )
+    if place:
+        with join_launcher(place, device_type) as team:
+            if devices not in (1, team.neighbours, team.size):
+                warn(
+                    f"devices: {devices} is ignored, as the launcher started {team.neighbours} on this node. "
+                    "Give srun --ntasks-per-node, or torchrun --nproc-per-node."
+                )
+            return _under_launcher(work, team)
     if devices > device_type.count():
         raise SettingError(
             f"devices: {devices} were asked for, and {device_type.count()} {device_type.kind} devices are "
@@ -148,15 +154,7 @@ class _Workers:
     def start(self, device_type: type[Device], size: int) -> None:
         for rank in range(1, size):
             self.processes[rank] = subprocess.Popen(
-                [
-                    sys.executable,
-                    "-Pm",
-                    "tunery.devices.distributed.worker",
-                    self.folder,
-                    device_type.kind,
-                    str(rank),
-                    str(size),
-                ],
+                [*WORKER, self.folder, device_type.kind, str(rank), str(size)],
                 stdin=subprocess.PIPE,
                 env=own_environment(),
                 start_new_session=True,  # Ctrl-C is for the first process, which tells the others
@@ -209,7 +207,7 @@ class _Workers:
                 how = f"was killed by {signal.Signals(-code).name}" if code < 0 else f"exited with {code}"
                 return TrainingError(
                     f"Process {rank} {how}, so all were ended. If memory ran out, set a lower --memory. "
-                    "`tunery resume` goes on from the last checkpoint."
+                    "`tunery resume` continues from the last checkpoint."
                 )
         return pickle.loads((self.folder / "errors").read_bytes()) if self.ended else None
 

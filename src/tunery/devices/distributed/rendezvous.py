@@ -29,10 +29,8 @@ def given_place(environment: Mapping[str, str] = os.environ) -> Place | None:
                 "RANK and WORLD_SIZE are set, but not MASTER_ADDR and MASTER_PORT. "
                 "Set those too, or unset WORLD_SIZE to train alone."
             )
-        rank, address = (
-            int(environment["RANK"]),
-            (environment["MASTER_ADDR"], int(environment["MASTER_PORT"])),
-        )
+        rank = int(environment["RANK"])
+        address = environment["MASTER_ADDR"], int(environment["MASTER_PORT"])
         return Place(rank, int(environment["WORLD_SIZE"]), int(get("LOCAL_RANK", rank)), address)
     # A batch script has SLURM_NTASKS too, but is one process. Only srun sets the step's variables.
     size = int(get("SLURM_STEP_NUM_TASKS") or 1)

@@ -18,7 +18,7 @@ from tunery.devices.distributed.rendezvous import Place
 
 _QUIET_WAIT = 10.0
 _TIMEOUTS_TO_START = 4
-"""Machines start at different times, and importing from a shared disk can take minutes."""
+"""Nodes start at different times, and importing from a shared disk can take minutes."""
 
 
 def meet(place: Place) -> dist.Store:
@@ -34,13 +34,13 @@ def meet(place: Place) -> dist.Store:
         )
     except dist.DistError as error:
         raise SettingError(
-            f"The processes cannot meet at {host}:{port}. Set MASTER_ADDR to the first machine and "
+            f"The processes cannot meet at {host}:{port}. Set MASTER_ADDR to the first node and "
             f"MASTER_PORT to a free port. {str(error).splitlines()[0]}"
         ) from error
     try:
         attempt = _call(place, store) if place.rank == 0 else _answer(place, store)
     except dist.DistError as error:
-        raise TrainingError(f"The first process, at {host}:{port}, ended before all had come.") from error
+        raise TrainingError(f"Process 0, at {host}:{port}, ended before all had joined.") from error
     return dist.PrefixStore(attempt, store)
 
 
@@ -61,7 +61,7 @@ def _answer(place: Place, store: dist.Store) -> str:
         if not store.check(["tunery/attempt"]):
             return [0]
         attempt = store.get("tunery/attempt").decode()
-        if address:  # the first machine may not know itself by it
+        if address:  # the first node may not know itself by it
             store.set(f"{attempt}/address", address)
         if store.add(f"{attempt}/here/{place.rank}", 1) == 1:
             answered.append(attempt)
@@ -79,12 +79,12 @@ def _wait(place: Place, missing: Callable[[], list[int]]) -> None:
     began, next_word, longest = time.monotonic(), _QUIET_WAIT, _TIMEOUTS_TO_START * timeout()
     while late := missing():
         waited = time.monotonic() - began
-        whom = f"{named(late)} of {place.size} to come to {place.address[0]}:{place.address[1]}"
+        whom = f"{named(late)} of {place.size} to join at {place.address[0]}:{place.address[1]}"
         remedy = f"To train without them, unset {place.variable}."
         if waited > longest:
             raise TrainingError(
-                f"Process {place.rank} waited {waited:.0f} s in vain for {whom}. Every process must run this "
-                f"command. {remedy} To wait longer, raise TUNERY_TIMEOUT."
+                f"Process {place.rank} timed out after waiting {waited:.0f} s for {whom}. Every process must "
+                f"run this command. {remedy} To wait longer, raise TUNERY_TIMEOUT."
             )
         if waited > next_word:
             next_word *= 2
@@ -99,9 +99,9 @@ def _answers(host: str, port: int) -> bool:
 
 
 def outward_interface(store: dist.Store) -> str | None:
-    """The one that leads to the meeting, where gloo's own choice would be of no use to other machines.
+    """The one that leads to the meeting, where gloo's own choice would be of no use to other nodes.
 
-    gloo listens at the address of this machine's name, which Debian and Ubuntu put on the loopback.
+    gloo listens at the address of this node's name, which Debian and Ubuntu put on the loopback.
     """
     if not store.check(["address"]) or _outward_address(socket.gethostname()):
         return None

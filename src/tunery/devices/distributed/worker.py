@@ -1,4 +1,4 @@
-"""A process that `launch` starts. It lives no longer than the first process, whatever ends that."""
+"""A process that `launch` or `apart` starts. It lives no longer than its parent, whatever ends that."""
 
 import gc
 import os
@@ -9,15 +9,35 @@ import threading
 from contextlib import ExitStack
 from pathlib import Path
 
+from tunery.core.errors import TuneryError, in_brief
 
-def serve(folder: Path, kind: str, rank: int, size: int) -> None:
+
+def main(folder: Path, place: list[str]) -> None:
     def follow() -> None:
-        os.read(0, 1)  # nothing is written: the pipe closes when the first process has gone
+        os.read(0, 1)  # nothing is written: the pipe closes when the parent has gone
         shutil.rmtree(folder, ignore_errors=True)
-        os._exit(0)
+        os._exit(1)
 
     lifeline = threading.Thread(target=follow, daemon=True)
     lifeline.start()  # before the imports, which take seconds
+    if place:
+        _work_in_a_team(folder, place[0], int(place[1]), int(place[2]), lifeline)
+    else:
+        _work_alone(folder)
+
+
+def _work_alone(folder: Path) -> None:
+    try:
+        pickle.loads((folder / "work").read_bytes())()
+    except Exception as error:
+        known = isinstance(error, TuneryError)
+        (folder / "error").write_text(str(error) if known else in_brief(error), "utf-8", "backslashreplace")
+        if known:
+            sys.exit(f"Error: {error}")
+        raise
+
+
+def _work_in_a_team(folder: Path, kind: str, rank: int, size: int, lifeline: threading.Thread) -> None:
     from tunery.devices.accelerators import DEVICE_TYPES
     from tunery.devices.distributed.joining import join_locally
     from tunery.devices.distributed.rendezvous import Place
@@ -44,4 +64,4 @@ def serve(folder: Path, kind: str, rank: int, size: int) -> None:
 
 
 if __name__ == "__main__":
-    serve(Path(sys.argv[1]), sys.argv[2], int(sys.argv[3]), int(sys.argv[4]))
+    main(Path(sys.argv[1]), sys.argv[2:])

@@ -53,7 +53,7 @@ class Scattering(TorchFunctionMode):
         self._matrices: WeakKeyDictionary[UntypedStorage, _Matrix] = WeakKeyDictionary()
         # One that is freed keeps its place, as the processes need not collect their garbage together.
         self._whole: deque[tuple[int, ref[UntypedStorage]]] = deque()
-        self._entered = self._paused = False
+        self._entered = self._paused = self._met = False
 
     @contextmanager
     def building(self) -> Iterator[None]:
@@ -61,7 +61,7 @@ class Scattering(TorchFunctionMode):
         if self._entered:
             yield
             return
-        self._entered = True
+        self._entered, self._met = True, False
         try:
             with self, mock.patch.dict(os.environ, HF_DEACTIVATE_ASYNC_LOAD="1"):  # a mode has one thread
                 yield
@@ -129,6 +129,9 @@ class Scattering(TorchFunctionMode):
         matrix = self._matrices[storage]
         if matrix.share is None:
             return
+        if not self._met:  # a node may still be downloading the model, for longer than NCCL would wait
+            self._met = True
+            self._device.team.gather(None)
         storage.resize_(matrix.nbytes)
         for rank, place in enumerate(self._shares(storage)):
             own = rank == self._group.rank()
