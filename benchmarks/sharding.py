@@ -44,7 +44,7 @@ def train(settings: dict, team) -> dict:
 
     from tunery.commands.train import train_with
     from tunery.loop.update import AdamW
-    from tunery.run.background import BackgroundSaves
+    from tunery.run.folder.async_save import BackgroundSaves
     from tunery.run.trainer import Trainer
     from tunery.settings.loading import make_recipe
 

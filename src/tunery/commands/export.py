@@ -17,9 +17,9 @@ from tunery.exports.formats import FORMATS, Checkpoint
 from tunery.models.loading.dropout import with_dropout
 from tunery.models.loading.locating import locate
 from tunery.models.loading.quantized import is_stored_in_4_bits
+from tunery.run.folder.final_model import asks_bare, probe_of
 from tunery.run.job import Job, reopen_job
 from tunery.run.pretrained.base import moved_base
-from tunery.run.publishing import asks_bare, probe_of
 from tunery.settings.base import Section
 from tunery.settings.loading import as_plain, make_recipe
 from tunery.storage.damage import in_parts

@@ -17,12 +17,12 @@ from tunery.evaluation.evaluator import Evaluator
 from tunery.loop.distributed import ShardedExecutor
 from tunery.loop.update import learning_rate
 from tunery.run.assembly import assemble
-from tunery.run.checkpoints import final_steps, keep_for_good, tidy
 from tunery.run.folder import records
+from tunery.run.folder.checkpoints import final_steps, keep_for_good, tidy
+from tunery.run.folder.final_model import rehearse
 from tunery.run.folder.lock import claim_new, claimed, has_begun
 from tunery.run.job import Job, check_rewards, reopen_job, warn_of_changed_data, warn_of_unused_changes
-from tunery.run.launching import launch
-from tunery.run.publishing import rehearse
+from tunery.run.launch import launch
 from tunery.run.resume.eval_sets import BEST_ROUND, best_round, keep_sets, rescore, with_sets
 from tunery.run.resume.fork import copy_run, earlier_fork
 from tunery.run.resume.overrides import change

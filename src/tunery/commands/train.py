@@ -13,10 +13,10 @@ from tunery.devices.team import Team
 from tunery.evaluation.evaluator import Evaluator
 from tunery.run.assembly import assemble
 from tunery.run.folder import records
+from tunery.run.folder.final_model import hand_back, rehearse
 from tunery.run.folder.lock import claim_new, has_begun
 from tunery.run.job import prepare_job, reopen_job, warn_of_changed_data
-from tunery.run.launching import launch, refuse_unless_alike
-from tunery.run.publishing import hand_back, rehearse
+from tunery.run.launch import launch, refuse_unless_alike
 from tunery.run.resolving import resolve, today, with_stored_quantization
 from tunery.run.resume.overrides import is_finished, restart
 from tunery.run.trainer import Trainer

@@ -23,9 +23,9 @@ from tunery.run.job import Job
 from tunery.run.learner.backends import Stages
 from tunery.run.learner.memory import capture_ahead, describe_gathering, plan_and_climb, wants_compiling
 from tunery.run.learner.model import model_to_score, trainable_model, training_network
+from tunery.run.learner.sharding import describe_sharding, shard_count
 from tunery.run.learner.teacher import with_teacher
 from tunery.run.learner.vision import show_images
-from tunery.run.spreading import describe_sharding, shard_count
 
 
 def assemble(job: Job, device: Device, checkpoint: Path | None = None) -> Learner:

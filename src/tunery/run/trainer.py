@@ -21,16 +21,16 @@ from tunery.methods.method import Learner
 from tunery.models.backends import PADDED
 from tunery.models.weights.finite import is_finite
 from tunery.models.weights.masters import empty
-from tunery.run.background import BackgroundSaves
 from tunery.run.callbacks import LatestEvaluation, ask, load_callbacks
-from tunery.run.checkpoints import keep_for_good, rotate
 from tunery.run.display import Display
+from tunery.run.folder.async_save import BackgroundSaves
+from tunery.run.folder.checkpoints import keep_for_good, rotate
+from tunery.run.folder.final_model import Trained, as_trained, publish
 from tunery.run.folder.lock import Anchor
 from tunery.run.folder.overwrite import delete_replaced
 from tunery.run.folder.records import MetricsFile, amend
 from tunery.run.job import Job
 from tunery.run.plateau import early_check, warn_of_plateau
-from tunery.run.publishing import Trained, as_trained, publish
 from tunery.run.resume.eval_sets import BEST_ROUND
 from tunery.run.signals import Signals
 from tunery.settings.loading import as_plain

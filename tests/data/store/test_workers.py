@@ -20,7 +20,7 @@ from tunery.data.store import prepare, workers
 from tunery.data.store.cache import cache_folder
 from tunery.data.store.workers import Workers, most_workers
 from tunery.run.job import new_job
-from tunery.run.launching import refuse_unless_alike
+from tunery.run.launch import refuse_unless_alike
 from tunery.settings.loading import make_recipe
 
 pytestmark = pytest.mark.skipif(sys.platform != "linux", reason="workers are forks")

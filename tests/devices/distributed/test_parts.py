@@ -21,7 +21,7 @@ import tunery
 from tunery.cli.main import main
 from tunery.core.errors import ModelError, StorageError
 from tunery.devices.team import Team
-from tunery.run.background import BackgroundSaves
+from tunery.run.folder.async_save import BackgroundSaves
 from tunery.storage import part_writer, weights
 from tunery.storage.folder import record_of
 from tunery.storage.part_writer import PartWriter
@@ -117,7 +117,7 @@ def read_only(team, **settings):
 
     with pytest.MonkeyPatch.context() as patch:
         if team.rank == 1:
-            patch.setattr("tunery.run.background.workspace", refuse)
+            patch.setattr("tunery.run.folder.async_save.workspace", refuse)
         return train(team, **settings)
 
 

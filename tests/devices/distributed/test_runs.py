@@ -114,8 +114,8 @@ def in_small_buckets(trouble, team, **settings):
 def is_sharded_when_weights_take(share, team, **settings):
     with pytest.MonkeyPatch.context() as patch:
         room = 1e12 if team.leads else 1e10  # one small device is enough
-        patch.setattr("tunery.run.spreading.ceiling", lambda _, device: device.used_memory() + room)
-        patch.setattr("tunery.run.spreading.weight_bytes", lambda *_: share * 1e10)
+        patch.setattr("tunery.run.learner.sharding.ceiling", lambda _, device: device.used_memory() + room)
+        patch.setattr("tunery.run.learner.sharding.weight_bytes", lambda *_: share * 1e10)
         weights = Step(team, settings).weights
     return weights.held < weights.count
 

@@ -14,8 +14,8 @@ from tunery.run.forecast.standins import AssumedStages, CountedWeights, hollow_n
 from tunery.run.forecast.timing import Clock, Size
 from tunery.run.job import Job
 from tunery.run.learner.memory import climb, describe_gathering, first_plan, wants_compiling
+from tunery.run.learner.sharding import companion_bytes, frozen_bytes, shard_count
 from tunery.run.learner.workload import run_scale, some_steps
-from tunery.run.spreading import companion_bytes, frozen_bytes, shard_count
 from tunery.settings.model import Lora
 
 _SHORT_ANSWERS = 0.25

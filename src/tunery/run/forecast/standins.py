@@ -20,7 +20,7 @@ from tunery.models.weights.masters import Weights
 from tunery.run.job import Job
 from tunery.run.learner.backends import Stages
 from tunery.run.learner.model import training_network
-from tunery.run.spreading import frozen_bytes
+from tunery.run.learner.sharding import frozen_bytes
 
 
 def hollow_network(job: Job, device: DescribedDevice) -> Network:

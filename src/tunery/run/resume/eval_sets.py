@@ -16,7 +16,7 @@ from tunery.evaluation.best import Best
 from tunery.evaluation.evaluator import Evaluator
 from tunery.methods.method import Resolved
 from tunery.run.assembly import assemble_for_scoring
-from tunery.run.checkpoints import keep_for_good
+from tunery.run.folder.checkpoints import keep_for_good
 from tunery.run.folder.records import amend, write_events
 from tunery.run.holdout import warn_of_overlap
 from tunery.run.job import Job, is_at_hand, job_of, prepare_eval, store_numbers, store_path

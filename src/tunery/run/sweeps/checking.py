@@ -18,7 +18,7 @@ from tunery.run.folder import overwrite
 from tunery.run.folder.lock import has_begun
 from tunery.run.holdout import store_of
 from tunery.run.job import Job, prepare_job
-from tunery.run.launching import check_launch
+from tunery.run.launch import check_launch
 from tunery.run.resolving import resolve, with_stored_quantization
 from tunery.run.resume.overrides import restart
 from tunery.settings.grid import Combination, describe
