@@ -1,26 +1,37 @@
-"""What the benchmarks against TRL share. Each gives `recipe(job)` and `trl_trainer(job, model, args)`."""
+"""For the benchmarks against TRL. Each gives `recipe(job)` and `trl_trainer(job, model, arguments)`."""
 
 import argparse
-import json
 import tempfile
-from pathlib import Path
 
-from sides import MODEL, fastest, hardware, measure, report, step_timer
+from sides import (
+    MODEL,
+    alternate,
+    fastest,
+    hardware,
+    measure,
+    report,
+    run_tunery,
+    step_timer,
+    trainer_arguments,
+)
+
+LEARNING_RATE = 1e-6
 
 
-def run_tunery(recipe: dict, job: dict) -> None:
-    import tunery
+def add_options(parser: argparse.ArgumentParser, batch_size: int, micro_batches: list[int]) -> None:
+    parser.add_argument("--model", default=MODEL)
+    parser.add_argument("--steps", type=int, default=6, help="the first is not timed")
+    parser.add_argument("--batch-size", type=int, default=batch_size)
+    parser.add_argument("--micro-batches", type=int, nargs="+", default=micro_batches, help="for TRL to try")
+    parser.add_argument("--attention", nargs="+", default=["sdpa", "eager"], help="for TRL to try")
+    parser.add_argument("--trial-steps", type=int, default=3, help="for each setting that TRL tries")
 
-    common = {"model": job["model"], "steps": job["steps"], "batch_size": job["batch_size"], "shuffle": False}
-    with tempfile.TemporaryDirectory() as folder:
-        run = tunery.train(**common, **recipe, lr=1e-6, schedule="constant", out=Path(folder) / "run")
-        events = [event for event in run.metrics if event["event"] == "train"]
-    report(**{key: [event.get(key) for event in events] for key in ("loss", "seconds", "length")})
 
-
-def run_trl(
-    trl_trainer, job: dict, micro_batch: int, attention: str, auto_class="AutoModelForCausalLM"
-) -> None:
+def run_side(side: dict, recipe, trl_trainer, auto_class: str = "AutoModelForCausalLM") -> None:
+    job = side["job"]
+    if "attention" not in side:
+        common = {key: job[key] for key in ("model", "steps", "batch_size")}
+        return run_tunery(common | recipe(job) | {"lr": LEARNING_RATE})
     import torch
     import transformers
 
@@ -28,28 +39,14 @@ def run_trl(
 
     device, timer = open_device(), step_timer()
     model = getattr(transformers, auto_class).from_pretrained(
-        job["model"], dtype=torch.float32, attn_implementation=attention
+        job["model"], dtype=torch.float32, attn_implementation=side["attention"]
     )
     with tempfile.TemporaryDirectory() as folder:
-        arguments = {
-            "output_dir": folder,
-            "max_steps": job["steps"],
-            "per_device_train_batch_size": micro_batch,
-            "gradient_accumulation_steps": job["batch_size"] // micro_batch,
-            "learning_rate": 1e-6,
-            "lr_scheduler_type": "constant",
-            "optim": "adamw_torch_fused",
-            "bf16": device.precision == "bf16",
-            "use_cpu": not torch.cuda.is_available(),
-            "gradient_checkpointing": False,
-            "logging_steps": 1,
-            "save_strategy": "no",
-            "report_to": "none",
-        }
+        sizes = job["steps"], job["batch_size"], side["micro_batch"]
+        arguments = trainer_arguments(folder, *sizes, LEARNING_RATE, device.precision == "bf16")
         trainer = trl_trainer(job, model, arguments)
-        if (
-            getattr(trainer, "ref_model", None) is not None
-        ):  # frozen, so it needs no float32 copy; tunery's has none either
+        # The reference is frozen, so it needs no float32 copy. tunery's has none either.
+        if getattr(trainer, "ref_model", None) is not None:
             for parameter in trainer.ref_model.parameters():
                 parameter.data = parameter.data.to(device.dtype)
         trainer.add_callback(timer)
@@ -58,35 +55,37 @@ def run_trl(
     report(loss=timer.losses, seconds=timer.seconds, length=lengths)
 
 
-def main(script: str, parser: argparse.ArgumentParser, unit: str, recipe, trl_trainer, prepare=dict) -> None:
-    """`parser` has the job's own options, `--batch-size` and `--micro-batches` among them.
+def compare(script: str, job: dict, unit: str) -> tuple[dict, dict]:
+    """Find TRL's fastest setting, and then run it in turn with tunery. Returns both results."""
 
-    `prepare` may change the job once, before both sides.
-    """
-    parser.add_argument("--model", default=MODEL)
-    parser.add_argument("--steps", type=int, default=parser.get_default("steps") or 4)
-    parser.add_argument("--attention", nargs="+", default=["sdpa", "eager"], help="for TRL to try")
-    parser.add_argument("--side", type=json.loads, help=argparse.SUPPRESS)
-    job = vars(parser.parse_args())
-    if side := job.pop("side"):
-        job = side.pop("job")
-        return run_trl(trl_trainer, job, **side) if side else run_tunery(recipe(job), job)
+    def rate(result: dict) -> float:
+        return job["batch_size"] * len(result["seconds"][1:]) / sum(result["seconds"][1:])
 
-    def speed(name: str, **side: object) -> float:
-        result = measure(script, **side)
-        rate = job["batch_size"] * len(result["seconds"][1:]) / sum(result["seconds"][1:])
+    def show(name: str, result: dict) -> float:
         label, key = ("mean lengths", "length") if result["length"][0] else ("losses", "loss")
         shown = " ".join(f"{value:.4g}" for value in result[key])
-        print(f"{name:34}{rate:8.2f} {unit}/s {result['peak'] / 1e9:5.2f} GB  {label} {shown}", flush=True)
-        return rate
+        print(
+            f"{name:34}{rate(result):8.3f} {unit}/s {result['peak'] / 1e9:5.2f} GB  {label} {shown}",
+            flush=True,
+        )
+        return rate(result)
 
-    def trl(micro_batch: int, attention: str) -> float:
-        name = f"TRL: micro-batch {micro_batch}, {attention}"
-        return speed(name, job=job, micro_batch=micro_batch, attention=attention)
+    def trial(**setting: object) -> float:
+        result = measure(script, job=job | {"steps": job["trial_steps"]}, **setting)
+        return show("trying TRL, micro-batch {micro_batch}, {attention}".format(**setting), result)
 
-    job = prepare(job)
     print(hardware())
-    ours = speed("tunery", job=job)
-    print(
-        f"tunery / TRL: {ours / fastest(trl, float, job['micro_batches'], job['attention']):.2f} × the speed"
-    )
+    best = fastest(trial, micro_batch=job["micro_batches"], attention=job["attention"])
+    ours, theirs = alternate(script, [{"job": job}, {"job": job, **best}])
+    ratio = show("tunery", ours) / show("TRL, micro-batch {micro_batch}, {attention}".format(**best), theirs)
+    print(f"tunery / TRL: {ratio:.2f} × the speed")
+    return ours, theirs
+
+
+def main(script: str, parser: argparse.ArgumentParser, unit: str, recipe, trl_trainer, prepare=dict) -> None:
+    """`prepare` may change the job once, before both sides."""
+    job = vars(parser.parse_args())
+    if side := job.pop("side"):
+        run_side(side, recipe, trl_trainer)
+    else:
+        compare(script, prepare(job), unit)

@@ -1,26 +1,21 @@
-"""On-policy distillation: answers a second for tunery and for TRL, sampling and the teacher's pass included.
+"""On-policy distillation: completions a second for tunery and for TRL, sampling and the teacher included.
 
     python benchmarks/distill.py
 
-Both train all weights with the reverse KL at temperature 1, on the same prompts in the same order: the demo's
-café orders, under the template's own system prompt. Both hold the teacher in the type that they compute in.
-The first step is left out of the timing. TRL's DistillationTrainer runs with several settings, and its
-fastest counts.
+Both fully fine-tune with the reverse KL at temperature 1, on the same prompts in the same order: the demo's
+café orders, under the template's own system prompt. Both hold the teacher in the dtype that they compute in.
+
+TRL tries several settings, and then takes its steps in turn with tunery, at the fastest. The first step is
+not timed.
 """
 
-import argparse
-import json
-from pathlib import Path
-
-from against_trl import main
-
-ORDERS = Path(__file__).resolve().parents[1] / "examples/demo/train.jsonl"
+from against_trl import add_options, main
+from corpora import cafe_orders, chat
+from sides import command_line
 
 
 def rows(job: dict) -> list[dict]:
-    orders = [json.loads(line)["prompt"] for line in ORDERS.read_text(encoding="utf-8").splitlines()]
-    asked = (orders[number % len(orders)] for number in range(job["steps"] * job["batch_size"]))
-    return [{"prompt": [{"role": "user", "content": order}]} for order in asked]
+    return [{"prompt": chat(user=order)} for order in cafe_orders(job["steps"] * job["batch_size"])]
 
 
 def recipe(job: dict) -> dict:
@@ -44,10 +39,8 @@ def trl_trainer(job: dict, model, arguments: dict):
 
 
 if __name__ == "__main__":
-    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
+    parser = command_line(__doc__)
+    add_options(parser, batch_size=8, micro_batches=[4, 8])
     parser.add_argument("--teacher", default="HuggingFaceTB/SmolLM2-360M-Instruct")
-    parser.add_argument("--batch-size", type=int, default=8)
     parser.add_argument("--max-new-tokens", type=int, default=32)
-    parser.add_argument("--micro-batches", type=int, nargs="+", default=[4, 8], help="for TRL to try")
-    parser.set_defaults(steps=6)
-    main(__file__, parser, "answers", recipe, trl_trainer)
+    main(__file__, parser, "completions", recipe, trl_trainer)

@@ -1,27 +1,21 @@
-"""DPO on LLMBar: pairs a second for tunery and for TRL, the reference's pass included.
+"""DPO on LLMBar: pairs a second for tunery and for TRL, the reference's forward pass included.
 
     python benchmarks/dpo.py
 
-Both train all weights on the same pairs in the same order: the file's, shuffled once, as its subsets differ
-in length. The first step is left out of the timing. TRL runs with several settings, and its fastest
-counts. Its losses differ a little, as it also trains the line break after each answer.
+Both fully fine-tune on the same pairs in the same order. TRL's losses differ a little, as it also trains on
+the line break after each response.
+
+TRL tries several settings, and then takes its steps in turn with tunery, at the fastest. The first step is
+not timed.
 """
 
-import argparse
-import json
-import random
-
-from against_trl import main
-from sides import DATA
-
-ROLES = {"prompt": "user", "chosen": "assistant", "rejected": "assistant"}
+from against_trl import add_options, main
+from corpora import llmbar
+from sides import command_line
 
 
 def rows(job: dict) -> list[dict]:
-    lines = (DATA / "preference/llmbar.jsonl").read_bytes().splitlines()
-    random.Random(0).shuffle(lines)
-    pairs = map(json.loads, lines[: job["steps"] * job["batch_size"]])
-    return [{key: [{"role": role, "content": pair[key]}] for key, role in ROLES.items()} for pair in pairs]
+    return llmbar(job["steps"] * job["batch_size"])
 
 
 def recipe(job: dict) -> dict:
@@ -40,8 +34,7 @@ def trl_trainer(job: dict, model, arguments: dict):
 
 
 if __name__ == "__main__":
-    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
-    parser.add_argument("--batch-size", type=int, default=8)
+    parser = command_line(__doc__)
+    add_options(parser, batch_size=8, micro_batches=[1, 2, 4])
     parser.add_argument("--max-length", type=int, default=1024)
-    parser.add_argument("--micro-batches", type=int, nargs="+", default=[1, 2, 4], help="for TRL to try")
     main(__file__, parser, "pairs", recipe, trl_trainer)

@@ -5,15 +5,19 @@
 
 SmolLM2 calls no tools, so its first layers are given Qwen2.5's chat template, which TRL can parse, and a
 short supervised start: look up three pages, and then answer. That model is made once, in runs/, and both
-sides train all its weights, on groups of 8 at temperature 0.3. A page's text is random, so a group's episodes
-differ from their first result on. The first step is left out of the timing, and TRL's fastest setting counts.
+sides fully fine-tune it, on groups of 8 at temperature 0.3. A page's text is random, so a group's episodes
+differ from their first result on.
+
+TRL tries several settings, and then takes its steps in turn with tunery, at the fastest. The first step is
+not timed.
 """
 
-import argparse
 import random
 from pathlib import Path
 
-from against_trl import main
+from against_trl import add_options, main
+from corpora import tool_template
+from sides import command_line
 
 GROUP, TOOL_TURNS, TOKENS_A_TURN = 8, 3, 40
 TEMPERATURE = 0.3  # low, so that nearly every episode takes all its turns
@@ -56,12 +60,11 @@ def with_a_start(job: dict) -> dict:
     if not (folder / "model").is_dir():
         import torch
         import transformers
-        from trl.chat_template_utils import qwen2_5_chat_template
 
         import tunery
 
         tokenizer = transformers.AutoTokenizer.from_pretrained(
-            job["model"], chat_template=qwen2_5_chat_template
+            job["model"], chat_template=tool_template().read_text(encoding="utf-8")
         )
         model = transformers.AutoModelForCausalLM.from_pretrained(
             job["model"], num_hidden_layers=job["layers"], dtype=torch.float32
@@ -111,11 +114,9 @@ def trl_trainer(job: dict, model, arguments: dict):
 
 
 if __name__ == "__main__":
-    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
-    parser.add_argument("--batch-size", type=int, default=8)
+    parser = command_line(__doc__)
+    add_options(parser, batch_size=8, micro_batches=[4, 8])
     parser.add_argument("--layers", type=int, default=10)
     parser.add_argument("--start-steps", type=int, default=60)
     parser.add_argument("--kl", type=float, default=0.04)
-    parser.add_argument("--micro-batches", type=int, nargs="+", default=[4], help="for TRL to try")
-    parser.set_defaults(steps=6)
     main(__file__, parser, "episodes", recipe, trl_trainer, with_a_start)

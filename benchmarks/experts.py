@@ -1,17 +1,14 @@
-"""LoRA on fused experts beside PEFT's own, on one CPU core: CPU time and peak memory of a training pass.
+"""LoRA on fused experts beside PEFT's own, on one CPU core: CPU time and peak memory of a micro-batch.
 
     python benchmarks/experts.py [--tokens 512] [--dtype bfloat16]
 
-The models have random weights. Both sides run the same stock model and PEFT adapter, and differ only in
-the experts' forward pass.
+The models have random weights. Both sides run the same `transformers` model and PEFT adapter, and differ only
+in the experts' forward pass. They take turns, and the fastest of five forward and backward passes counts.
 """
 
-import argparse
-import json
-import sys
 import time
 
-from sides import hardware, measure, report
+from sides import alternate, command_line, hardware, pause, report
 
 _BODY = {"hidden_size": 512, "num_hidden_layers": 4, "num_attention_heads": 8, "num_key_value_heads": 2}
 _BODY |= {"head_dim": 64, "vocab_size": 1024, "pad_token_id": 0}
@@ -40,22 +37,25 @@ def side(kind: str, grouped: bool, tokens: int, dtype: str) -> None:
     for layer, forward in grouped_forwards(model).items() if grouped else ():
         install(layer, forward, traced=True)
     ids, seconds = torch.randint(1024, (tokens // 128, 128)), []
-    for _ in range(4):
+    for _ in range(6):
         began = time.process_time()
         loss = model(input_ids=ids, labels=ids, use_cache=False).loss
         loss.backward()
         seconds.append(time.process_time() - began)
-    report(seconds=min(seconds), loss=loss.item())
+        pause()
+    report(seconds=min(seconds[1:]), loss=loss.item())
 
 
 def main() -> None:
-    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
+    parser = command_line(__doc__)
     parser.add_argument("--tokens", type=int, default=512)
     parser.add_argument("--dtype", default="float32")
     options = vars(parser.parse_args())
+    if given := options.pop("side"):
+        return side(**given)
     print(hardware(), "\n| Experts | Seconds, ours and PEFT's | Speed | Peak GB |\n|---|---|---:|---|")
     for kind in SHAPES:
-        ours, theirs = (measure(__file__, kind=kind, grouped=grouped, **options) for grouped in (True, False))
+        ours, theirs = alternate(__file__, [options | {"kind": kind, "grouped": on} for on in (True, False)])
         assert abs(ours["loss"] - theirs["loss"]) < 0.01
         print(
             f"| {kind} | {ours['seconds']:.2f}, {theirs['seconds']:.2f} "
@@ -66,4 +66,4 @@ def main() -> None:
 
 
 if __name__ == "__main__":
-    side(**json.loads(sys.argv[2])) if sys.argv[1:2] == ["--side"] else main()
+    main()

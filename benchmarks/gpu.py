@@ -18,8 +18,9 @@ import time
 from collections.abc import Iterator
 from pathlib import Path
 
+from corpora import gsm8k
 from gpu_jobs import JOBS, make
-from sides import DATA, MODEL, hardware, result_of
+from sides import MODEL, hardware, result_of
 
 SIDES = str(Path(__file__).with_name("gpu_sides.py"))
 PEERS = {"liger": "Trainer with Liger", "unsloth": "Unsloth"}
@@ -61,11 +62,13 @@ def first_steps(name: str, models: Path) -> list[float]:
     """Seconds from the command to its first finished step: with empty caches, and again."""
     job, seconds = JOBS[name], []
     with tempfile.TemporaryDirectory() as folder:
+        data = Path(folder, "gsm8k.jsonl")
+        data.write_text("".join(json.dumps(row) + "\n" for row in gsm8k()), encoding="utf-8")
         caches = {
             key: f"{folder}/{key}" for key in ("TORCHINDUCTOR_CACHE_DIR", "TRITON_CACHE_DIR", "TUNERY_CACHE")
         }
         for out in (Path(folder, "first"), Path(folder, "second")):
-            flags = {"model": models / job.model, "data": DATA / "gsm8k/train.jsonl", "out": out}
+            flags = {"model": models / job.model, "data": data, "out": out}
             flags |= {"lora.rank": job.rank, "batch-size": job.batch_size, "compile": "true"}
             command = [sys.executable, "-m", "tunery", "train", *(f"--{k}={v}" for k, v in flags.items())]
             began, metrics = time.perf_counter(), out / "metrics.jsonl"

@@ -2,10 +2,9 @@
 
 import json
 from dataclasses import dataclass, field
-from itertools import cycle, islice
 from pathlib import Path
 
-from sides import DATA
+import corpora
 
 LONGEST = 32768
 _SIZES = (
@@ -40,7 +39,7 @@ _MORE = {
 
 
 def tried(liger: list[dict], unsloth: list[dict]) -> dict[str, list[dict]]:
-    """`micro` is the examples in a pass, a whole step's unless given; `checkpointing` is off unless given."""
+    """`micro` is the micro-batch size, a whole step unless given; `checkpointing` is off unless given."""
     return {"liger": liger, "unsloth": unsloth}
 
 
@@ -48,7 +47,7 @@ def tried(liger: list[dict], unsloth: list[dict]) -> dict[str, list[dict]]:
 class Job:
     model: str
     rank: int
-    """Of LoRA; 0 trains all weights."""
+    """Of LoRA; 0 is full fine-tuning."""
     batch_size: int
     data: str
     target: str
@@ -123,27 +122,25 @@ def make(names: set[str], models: Path, tokenizer_name: str) -> None:
     torch.cuda.empty_cache()
     for name in names:
         job = JOBS[name]
-        rows = islice(_rows(job.data, tokenizer), job.batch_size * (job.untimed + job.timed + 1))
+        rows = _rows(job.data, job.batch_size * (job.untimed + job.timed + 1), tokenizer)
         (models / f"{name}.json").write_text(json.dumps(list(rows)))
 
 
-def _rows(data: str, tokenizer):
+def _rows(data: str, count: int, tokenizer):
     def ids(text: str) -> list[int]:
         return tokenizer.encode(text, add_special_tokens=False)
 
     if data == "long":
-        play = ids((DATA / "tinyshakespeare/input.txt").read_text(encoding="utf-8"))
-        for start in range(0, len(play) - LONGEST, 1000):
+        play = ids(corpora.shakespeare())
+        for start in range(0, 1000 * count, 1000):
             yield dict.fromkeys(("input_ids", "labels"), play[start : start + LONGEST])
         return
-    file = "gsm8k/train.jsonl" if data == "gsm8k" else "openai_format/drone_training.jsonl"
-    for row in cycle(map(json.loads, (DATA / file).read_text(encoding="utf-8").strip().split("\n"))):
+    for row in corpora.gsm8k(count) if data == "gsm8k" else corpora.drone(count):
         options = {"tokenize": False}
         if data == "gsm8k":
-            turns = {"user": row["question"], "assistant": row["answer"]}
-            messages = [{"role": role, "content": text} for role, text in turns.items()]
-        else:  # the tokenizer's own template has no place for tools
-            template = (DATA / "templates/Qwen-Qwen2.5-7B-Instruct.jinja").read_text(encoding="utf-8")
+            messages = corpora.chat(user=row["question"], assistant=row["answer"])
+        else:
+            template = corpora.tool_template().read_text(encoding="utf-8")
             messages, options = row["messages"], options | {"tools": row["tools"], "chat_template": template}
         asked = len(ids(tokenizer.apply_chat_template(messages[:-1], add_generation_prompt=True, **options)))
         whole = ids(tokenizer.apply_chat_template(messages, **options).rstrip())

@@ -10,7 +10,7 @@ from functools import partial
 from pathlib import Path
 
 from gpu_jobs import JOBS, LONGEST, Job
-from sides import matmul_rate, report
+from sides import matmul_rate, report, trainer_arguments
 
 RATE = 1e-4
 
@@ -122,23 +122,12 @@ def run_peer(tool: str, job: Job, folder: Path, rows: list[dict], settings: dict
 
     clock, gpu = Clock(job, rows), torch.cuda.is_available()
     micro, checkpointing = settings.get("micro", job.batch_size), settings.get("checkpointing", False)
-    arguments = {
-        "output_dir": tempfile.mkdtemp(),
-        "max_steps": job.untimed + job.timed + 1,
-        "per_device_train_batch_size": micro,
-        "gradient_accumulation_steps": job.batch_size // micro,
+    steps = job.untimed + job.timed + 1
+    arguments = trainer_arguments(tempfile.mkdtemp(), steps, job.batch_size, micro, RATE, gpu) | {
         "gradient_checkpointing": bool(checkpointing),
-        "learning_rate": RATE,
-        "lr_scheduler_type": "constant",
         "warmup_steps": 0,
         "weight_decay": 0.0,
         "train_sampling_strategy": "sequential",
-        "optim": "adamw_torch_fused",
-        "bf16": gpu,
-        "use_cpu": not gpu,
-        "logging_steps": 1,
-        "save_strategy": "no",
-        "report_to": "none",
         "disable_tqdm": True,
     }
     data, lora = datasets.Dataset.from_list(rows), {"r": job.rank, "lora_alpha": 2 * job.rank} | job.layers
@@ -192,7 +181,7 @@ def run_decoding(model: Path, rows: list[dict], repeats: int = 5, new_tokens: in
 
     prompts = [row["input_ids"][: row["labels"].count(-100)] for row in rows[:32] for _ in range(8)]
 
-    def rate(work, repeats: int) -> int:
+    def rate(work) -> int:
         work()
         began = time.perf_counter()
         for _ in range(repeats):
@@ -204,9 +193,7 @@ def run_decoding(model: Path, rows: list[dict], repeats: int = 5, new_tokens: in
         recipe |= {"data": [{"prompt": "What is 1 + 1?", "answer": "2"}] * 8, "rewards": ["exact_match"]}
         network = assemble(new_job(make_recipe(recipe)), open_device()).executor.network
         asked = [np.array(ids, np.int32) for ids in prompts]
-        return rate(
-            partial(sample, network, asked, max_new_tokens=new_tokens, stop_ids=[], temperature=1.0), repeats
-        )
+        return rate(partial(sample, network, asked, max_new_tokens=new_tokens, stop_ids=[], temperature=1.0))
 
     def generate(cache: str) -> None:
         options = {"do_sample": True, "top_k": 0, "eos_token_id": None, "cache_implementation": cache}
@@ -221,7 +208,7 @@ def run_decoding(model: Path, rows: list[dict], repeats: int = 5, new_tokens: in
     inputs = tokenizer.pad({"input_ids": prompts}, padding_side="left", return_tensors="pt").to(stock.device)
     width = inputs["input_ids"].shape[1]
     # With a static cache, `generate` compiles the model and replays it as a CUDA graph.
-    report(**found, generate={cache: rate(partial(generate, cache), 1) for cache in ("dynamic", "static")})
+    report(**found, generate={cache: rate(partial(generate, cache)) for cache in ("dynamic", "static")})
 
 
 def import_unsloth() -> None:

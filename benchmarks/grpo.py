@@ -3,16 +3,16 @@
     python benchmarks/grpo.py
     python benchmarks/grpo.py --kl 0     # TRL then skips its reference; tunery still measures the KL
 
-Both train all weights, on groups of 8 at temperature 1, with one update on each rollout and the same
-prompts in file order. The first step is left out of the timing. TRL runs with several settings, and its
-fastest counts.
+Both fully fine-tune on groups of 8 at temperature 1, with one update on each rollout and the same prompts in
+the same order.
+
+TRL tries several settings, and then takes its steps in turn with tunery, at the fastest. The first step is
+not timed.
 """
 
-import argparse
-import json
-
-from against_trl import main
-from sides import DATA
+from against_trl import add_options, main
+from corpora import chat, gsm8k
+from sides import command_line
 
 GROUP = 8
 
@@ -24,9 +24,9 @@ def digits(completions, **_):
 
 
 def rows(job: dict) -> list[dict]:
-    lines = (DATA / "gsm8k/train.jsonl").read_text(encoding="utf-8").splitlines()
-    questions = [json.loads(line)["question"] for line in lines[: job["steps"] * job["batch_size"] // GROUP]]
-    return [{"prompt": [{"role": "user", "content": question}]} for question in questions]
+    return [
+        {"prompt": chat(user=row["question"])} for row in gsm8k(job["steps"] * job["batch_size"] // GROUP)
+    ]
 
 
 def recipe(job: dict) -> dict:
@@ -49,9 +49,8 @@ def trl_trainer(job: dict, model, arguments: dict):
 
 
 if __name__ == "__main__":
-    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
-    parser.add_argument("--batch-size", type=int, default=32)
+    parser = command_line(__doc__)
+    add_options(parser, batch_size=32, micro_batches=[4, 8])
     parser.add_argument("--max-new-tokens", type=int, default=64)
     parser.add_argument("--kl", type=float, default=0.04)
-    parser.add_argument("--micro-batches", type=int, nargs="+", default=[4, 8], help="for TRL to try")
     main(__file__, parser, "completions", recipe, trl_trainer)

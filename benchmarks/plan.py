@@ -1,4 +1,4 @@
-"""`tunery plan` against the runs that it foretells, and its own time on a 70B config.
+"""`tunery plan` against the runs that it predicts, and its own time on a 70B config.
 
     python benchmarks/plan.py              # four jobs, about six minutes on two cores
     python benchmarks/plan.py grpo t5      # others of JOBS
@@ -7,7 +7,6 @@ The plan and the run each get a fresh process. A run's time is from its imports 
 texts are random words, as neither memory nor time depends on what they say.
 """
 
-import argparse
 import json
 import random
 import subprocess
@@ -16,7 +15,7 @@ import tempfile
 import time
 from pathlib import Path
 
-from sides import MODEL, measure, report
+from sides import MODEL, command_line, measure, report
 
 BERT, LARGER = "google-bert/bert-base-uncased", "HuggingFaceTB/SmolLM2-360M-Instruct"
 WORDS = "the a farmer sells twelve red apples and buys seven more each day so how many are left now".split()  # noqa: SIM905
@@ -88,12 +87,11 @@ def time_70b(folder: Path) -> float:
 
 
 def main() -> None:
-    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
+    parser = command_line(__doc__)
     parser.add_argument("jobs", nargs="*", default=[*list(JOBS)[:4], "70b"], help=f"70b, {', '.join(JOBS)}")
     parser.add_argument("--settings", type=json.loads, default={}, help="JSON, over each job's own")
     parser.add_argument("--cpu-time", action="store_true", help="for a busy machine, with OMP_NUM_THREADS=1")
     parser.add_argument("--json", action="store_true", help="also print all that was found")
-    parser.add_argument("--side", type=json.loads, help=argparse.SUPPRESS)
     options = parser.parse_args()
     if options.side:
         return side(**options.side)

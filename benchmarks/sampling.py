@@ -1,21 +1,20 @@
-"""The sampler against `model.generate`: the same model, precision and GSM8K prompts, in one process.
+"""The sampler against `model.generate`: the same model, precision and GSM8K prompts.
 
     python benchmarks/sampling.py
     python benchmarks/sampling.py --precision fp32 --new-tokens 64 --caches dynamic
 
-Tokens count up to and with each end token, and the time includes reading the prompts. `generate` gets
-one left-padded batch and SDPA, and is credited with the faster of its caches.
+A step generates every completion once. The sides take their steps in turn, and the first is not timed. Tokens
+count up to and with each end token, and the time includes the prefill. `generate` gets one left-padded batch,
+SDPA and tunery's allocator settings, and is credited with the faster of its KV caches.
 """
 
-import argparse
-import json
 import time
 from functools import partial
-from itertools import islice
 
 import numpy as np
 import torch
-from sides import DATA, MODEL
+from corpora import chat, gsm8k
+from sides import MODEL, alternate, command_line, hardware, pause, report
 
 from tunery.devices.accelerators import open_device
 from tunery.models.backends import Blockwise
@@ -35,7 +34,7 @@ def ours(network, tokenizer, prompts, group, temperature, limit):
         return sum(len(found.ids) for found in sample(network, rows, max_new_tokens=limit, **options))
 
 
-def stock(cache, network, tokenizer, prompts, group, temperature, limit):
+def generate(cache, network, tokenizer, prompts, group, temperature, limit):
     inputs = tokenizer.pad({"input_ids": prompts}, padding_side="left", return_tensors="pt")
     sampling = {"temperature": temperature, "top_k": 0, "num_return_sequences": group} if temperature else {}
     torch.manual_seed(0)
@@ -51,40 +50,45 @@ def stock(cache, network, tokenizer, prompts, group, temperature, limit):
     return int((ends.cumsum(1) - ends.long() == 0).sum())
 
 
+def run_side(case, cache, model, device, precision, new_tokens, steps):
+    """tunery's side has no `cache`."""
+    device, ref = open_device(device, precision), locate(model)
+    tokenizer = load_tokenizer(ref)
+    loaded = load_model(ref, CausalNetwork.auto_class, device.dtype).to(device.torch)
+    network = CausalNetwork(loaded, device).eval()
+    count, group, temperature, _ = CASES[case]
+    chats = [chat(user=row["question"]) for row in gsm8k(count, "test")]
+    prompts = tokenizer.apply_chat_template(chats, add_generation_prompt=True)["input_ids"]
+    side, tokens, seconds = partial(generate, cache) if cache else ours, [], []
+    for _ in range(steps):
+        start = time.perf_counter()
+        tokens.append(side(network, tokenizer, prompts, group, temperature, new_tokens))
+        seconds.append(time.perf_counter() - start)
+        pause()
+    report(tokens=tokens[-1], rate=sum(tokens[1:]) / sum(seconds[1:]))
+
+
 def main():
-    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
+    parser = command_line(__doc__)
     parser.add_argument("--model", default=MODEL)
     parser.add_argument("--device", default="auto")
     parser.add_argument("--precision", default="auto")
     parser.add_argument("--new-tokens", type=int, default=256)
-    parser.add_argument(
-        "--caches", nargs="*", default=["dynamic", "static"], help="those that generate tries"
-    )
-    parser.add_argument("--repeats", type=int, default=1, help="the fastest counts")
-    options = parser.parse_args()
-
-    device, ref = open_device(options.device, options.precision), locate(options.model)
-    tokenizer = load_tokenizer(ref)
-    network = CausalNetwork(
-        load_model(ref, CausalNetwork.auto_class, device.dtype).to(device.torch), device
-    ).eval()
-    with (DATA / "gsm8k" / "test.jsonl").open(encoding="utf-8") as file:
-        chats = [[{"role": "user", "content": json.loads(line)["question"]}] for line in islice(file, 32)]
-    prompts = tokenizer.apply_chat_template(chats, add_generation_prompt=True)["input_ids"]
-    sides = {"tunery": ours} | {f"generate, {cache} cache": partial(stock, cache) for cache in options.caches}
-
-    print(f"{options.model} on {device}, up to {options.new_tokens} new tokens")
-    for case, (count, group, temperature, target) in CASES.items():
-        rates = dict.fromkeys(sides, 0.0)
-        for name, side in sides.items():
-            side(network, tokenizer, prompts[:2], group, temperature, 2)  # pages the weights in
-            for _ in range(options.repeats):
-                start = time.perf_counter()
-                tokens = side(network, tokenizer, prompts[:count], group, temperature, options.new_tokens)
-                rates[name] = max(rates[name], tokens / (time.perf_counter() - start))
-            print(f"{case:24}{name:26}{tokens:6} tokens {rates[name]:7.0f} tokens/s", flush=True)
-        if options.caches:
-            print(f"{case:24}{rates.pop('tunery') / max(rates.values()):.2f} times (target: {target})")
+    parser.add_argument("--caches", nargs="*", default=["dynamic", "static"], help="for generate to try")
+    parser.add_argument("--steps", type=int, default=6)
+    job = vars(parser.parse_args())
+    if side := job.pop("side"):
+        return run_side(**side)
+    caches = [None, *job.pop("caches")]
+    print(f"{hardware()}\n{job['model']}, up to {job['new_tokens']} new tokens")
+    for case, (*_, target) in CASES.items():
+        results = alternate(__file__, [job | {"case": case, "cache": cache} for cache in caches])
+        for cache, found in zip(caches, results, strict=True):
+            name = f"generate, {cache} cache" if cache else "tunery"
+            print(f"{case:24}{name:26}{found['tokens']:6} tokens {found['rate']:7.0f} tokens/s", flush=True)
+        rate, *theirs = (found["rate"] for found in results)
+        if theirs:
+            print(f"{case:24}{rate / max(theirs):.2f} × the speed (the target is {target})")
 
 
 if __name__ == "__main__":

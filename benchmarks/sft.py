@@ -1,71 +1,56 @@
 """Supervised training: tunery, the transformers Trainer and TRL on the same tokens.
 
-    python benchmarks/sft.py                 # GSM8K, all weights
+    python benchmarks/sft.py                 # full fine-tuning on GSM8K
     python benchmarks/sft.py lora banking drone long
-    python benchmarks/sft.py gsm8k drone --hybrid   # a Qwen3.5 of about 100M random weights
+    python benchmarks/sft.py gsm8k drone --hybrid   # a Qwen3.5 of about 100M random parameters
 
-Every tool takes 16 examples a step (or --batch-size) in file order, with an answer-only loss and a constant
-rate of 1e-4. The first step is left out of the timing. Each peer is first tried with several settings, on
-one timed step. Then tunery and the peer at its fastest take their steps in turn.
+Every tool takes 16 examples a step (or --batch-size) in the dataset's order, with the loss on the responses
+and a constant learning rate of 1e-4. Each peer first tries several settings, on one timed step. Then tunery
+and the peer at its fastest take their steps in turn. The first step is not timed.
 """
 
 import argparse
-import csv
 import json
 import tempfile
 from functools import partial
-from operator import itemgetter
-from pathlib import Path
 
+import corpora
 from sides import (
-    DATA,
     MODEL,
     alternate,
+    command_line,
     fastest,
     hardware,
     matmul_rate,
     measure,
-    pause,
     report,
+    run_tunery,
     save_hybrid,
     step_timer,
+    trainer_arguments,
 )
 
 JOBS = ("gsm8k", "lora", "banking", "drone", "long")
+LEARNING_RATE = 1e-4
 
 
 def recipe(model: str, job: str, steps: int, batch: int) -> dict:
     settings = {"model": model, "method": "sft", "steps": steps, "batch_size": batch, "shuffle": False}
-    settings |= {"lr": 1e-4, "schedule": "constant"}
-    source = {"path": str(DATA / "gsm8k/train.jsonl"), "limit": batch * steps}
-    if job == "lora":
-        settings["lora"] = {"rank": 16}
-    elif job == "banking":
-        source["path"] = str(DATA / "banking77/train.csv")
-        with Path(source["path"]).open(encoding="utf-8", newline="") as file:
-            intents = sorted({row["category"] for row in csv.DictReader(file)})
-        settings["columns"] = {"prompt": "text", "completion": "category"}
-        settings["system"] = "Answer with the customer's intent, one of: " + ", ".join(intents)
-    elif job == "drone":  # the model's own template has no place for tools
-        source["path"] = str(DATA / "openai_format/drone_training.jsonl")
-        settings["template"] = str(DATA / "templates/Qwen-Qwen2.5-7B-Instruct.jinja")
-    elif job == "long":
-        source = {"path": [{"text": (DATA / "tinyshakespeare/input.txt").read_text()[:40_000]}]}
-        settings |= {"max_length": 8192, "batch_size": 1, "steps": 2, "memory": "6GB"}
-    return {**settings, "data": source}
+    settings |= {"lr": LEARNING_RATE, "schedule": "constant"}
+    if job == "banking":
+        return settings | {"data": corpora.banking77(batch * steps)}
+    if job == "drone":
+        return settings | {"data": corpora.drone(batch * steps), "template": str(corpora.tool_template())}
+    if job == "long":
+        document = {"text": corpora.shakespeare()[:40_000]}
+        return settings | {"data": [document], "max_length": 8192, "batch_size": 1, "memory": "6GB"}
+    return (
+        settings | {"data": corpora.gsm8k(batch * steps)} | ({"lora": {"rank": 16}} if job == "lora" else {})
+    )
 
 
-def run_tunery(model: str, job: str, steps: int, batch: int, settings: dict) -> None:
-    import tunery
-    from tunery.storage.folder import read_json
-
-    with tempfile.TemporaryDirectory() as folder:
-        run = tunery.train(
-            **recipe(model, job, steps, batch) | settings, out=Path(folder) / "run", callbacks=[pause]
-        )
-        events = [event for event in run.metrics if event["event"] == "train"]
-        columns = {key: [event[key] for event in events] for key in ("loss", "seconds", "tokens")}
-        report(**columns, estimate=read_json(run.path / "run.json")["estimated_memory"])
+def run_ours(settings: dict, **job) -> None:
+    run_tunery(recipe(**job) | settings)
 
 
 def prepared(model: str, job: str, steps: int, batch: int):
@@ -115,22 +100,8 @@ def run_peer(
         model = peft.get_peft_model(model, peft.LoraConfig(r=16, lora_alpha=32, target_modules="all-linear"))
     timer, tokenizer = step_timer(), ours.tokenizer
     with tempfile.TemporaryDirectory() as folder:
-        arguments = {
-            "output_dir": folder,
-            "max_steps": steps,
-            "per_device_train_batch_size": micro_batch,
-            "gradient_accumulation_steps": batch // micro_batch,
-            "learning_rate": 1e-4,
-            "lr_scheduler_type": "constant",
-            "train_sampling_strategy": "sequential",
-            "optim": "adamw_torch_fused",
-            "bf16": bf16,
-            "use_cpu": not torch.cuda.is_available(),
-            "gradient_checkpointing": False,
-            "logging_steps": 1,
-            "save_strategy": "no",
-            "report_to": "none",
-        }
+        arguments = trainer_arguments(folder, steps, batch, micro_batch, LEARNING_RATE, bf16)
+        arguments["train_sampling_strategy"] = "sequential"
         if tool == "TRL":
             import trl
 
@@ -147,10 +118,9 @@ def run_peer(
 
 def run_matmul(model: str, job: str, steps: int, batch: int) -> None:
     """The machine's matmul rate, and the FLOPs of the matmuls that tunery's timed steps cannot do without."""
-    from tunery.devices.accelerators import open_device
     from tunery.models.batch import Batch
 
-    device, ours = open_device(), prepared(model, job, steps, batch)
+    ours = prepared(model, job, steps, batch)
     config, flops = ours.config, 0
     hidden, keys = config.hidden_size, config.num_key_value_heads * config.head_dim
     layer = hidden * (2 * hidden + 2 * keys + 3 * config.intermediate_size)
@@ -159,11 +129,7 @@ def run_matmul(model: str, job: str, steps: int, batch: int) -> None:
         pairs = sum((len(branch.places) ** 2 - branch.shared**2) / 2 for branch in batch.branches)
         flops += 6 * config.num_hidden_layers * (layer * batch.size + 2 * hidden * pairs)
         flops += 6 * hidden * config.vocab_size * len(batch.labels)
-    report(
-        rate=matmul_rate(),
-        flops=flops,
-        bf16=device.precision == "bf16",
-    )
+    report(rate=matmul_rate(), flops=flops)
 
 
 def rate(result: dict) -> float:
@@ -185,19 +151,14 @@ def compare(model: str, job: str, options: argparse.Namespace) -> None:
     common = {"model": model, "job": job, "steps": options.steps, "batch": options.batch_size}
     sides = {"tunery": {"side": "tunery", "settings": options.settings}}
 
-    def trial(tool: str, micro_batch: int, attention: str) -> dict:
-        side = {"side": "peer", "tool": tool, "micro_batch": micro_batch, "attention": attention}
-        side |= {"bf16": open_device().precision == "bf16", "keep_pages": False}
-        if len(options.micro_batches) == len(options.attention) == 1:
-            return {"side": side, "rate": 0}
-        found = measure(__file__, **side | common | {"steps": 2})
-        show(f"trying {tool}, micro-batch {micro_batch}, {attention}", found)
-        return {"side": side, "rate": rate(found)}
+    def trial(peer: dict, **setting: object) -> float:
+        found = measure(__file__, **peer | setting | common | {"steps": 2})
+        show("trying {tool}, micro-batch {micro_batch}, {attention}".format(**peer, **setting), found)
+        return rate(found)
 
     for tool in options.peers if job != "long" else ():
-        side = fastest(partial(trial, tool), itemgetter("rate"), options.micro_batches, options.attention)[
-            "side"
-        ]
+        side = {"side": "peer", "tool": tool, "bf16": open_device().precision == "bf16", "keep_pages": False}
+        side |= fastest(partial(trial, side), micro_batch=options.micro_batches, attention=options.attention)
         sides[f"{tool}, micro-batch {side['micro_batch']}, {side['attention']}"] = side
         if options.keep_pages:
             sides[f"{tool}, keeping pages"] = side | {"keep_pages": True}
@@ -219,9 +180,10 @@ def compare(model: str, job: str, options: argparse.Namespace) -> None:
 
 
 def main() -> None:
-    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
+    parser = command_line(__doc__)
     parser.add_argument("jobs", nargs="*", default=["gsm8k"], help=" ".join(JOBS))
-    parser.add_argument("--hybrid", action="store_true", help="a Qwen3.5 in place of SmolLM2")
+    parser.add_argument("--model", default=MODEL)
+    parser.add_argument("--hybrid", action="store_true", help="a random Qwen3.5 in place of the model")
     parser.add_argument("--steps", type=int, default=6)
     parser.add_argument("--batch-size", type=int, default=16)
     parser.add_argument("--peers", nargs="*", default=["Trainer", "TRL"], choices=["Trainer", "TRL"])
@@ -231,18 +193,15 @@ def main() -> None:
     parser.add_argument("--micro-batches", type=int, nargs="+", default=[1, 2, 4, 8], help="for peers to try")
     parser.add_argument("--attention", nargs="+", default=["sdpa", "eager"], help="for peers to try")
     parser.add_argument("--settings", type=json.loads, default={}, help="more of tunery's recipe, as JSON")
-    parser.add_argument("--side", type=json.loads, help=argparse.SUPPRESS)
     options = parser.parse_args()
     if options.side:
-        {"tunery": run_tunery, "peer": run_peer, "matmul": run_matmul}[options.side.pop("side")](
-            **options.side
-        )
-        return
+        run = {"tunery": run_ours, "peer": run_peer, "matmul": run_matmul}[options.side.pop("side")]
+        return run(**options.side)
     if unknown := set(options.jobs) - set(JOBS):
         parser.error(f"no such job: {', '.join(unknown)}")
     print(hardware())
     with tempfile.TemporaryDirectory() as folder:
-        model = save_hybrid(folder) if options.hybrid else MODEL
+        model = save_hybrid(folder) if options.hybrid else options.model
         for job in options.jobs:
             compare(model, job, options)
 

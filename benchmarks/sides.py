@@ -1,5 +1,6 @@
-"""What the benchmarks share: each tool runs in a fresh process, never beside another, and reports as JSON."""
+"""What the benchmarks share: each tool has a fresh process, computes alone, and reports as JSON."""
 
+import argparse
 import json
 import os
 import platform
@@ -9,11 +10,18 @@ import sys
 import tempfile
 import time
 from contextlib import ExitStack
+from functools import cache
 from pathlib import Path
 
 MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
-DATA = Path(os.environ.get("TUNERY_DATA", Path(__file__).resolve().parents[2] / "shared" / "data"))
 _MARK, _PAUSE = "RESULT ", "PAUSE"
+
+
+def command_line(description: str) -> argparse.ArgumentParser:
+    """A parser with the `--side` that `alternate` gives to a script's own processes."""
+    parser = argparse.ArgumentParser(description=description, formatter_class=argparse.RawTextHelpFormatter)
+    parser.add_argument("--side", type=json.loads, help=argparse.SUPPRESS)
+    return parser
 
 
 def save_hybrid(folder: str) -> str:
@@ -86,20 +94,59 @@ def result_of(printed: str) -> dict | None:
     return json.loads(found[-1].removeprefix(_MARK)) if found else None
 
 
-def fastest(run, speed, micro_batches: list[int], attentions: list[str]) -> dict:
-    """A peer's best result of `run(micro_batch, attention)`: each size, then each attention at the best."""
-    results = {size: run(size, attentions[0]) for size in micro_batches}
-    size = max(results, key=lambda size: speed(results[size]))
-    return max([results[size], *(run(size, attention) for attention in attentions[1:])], key=speed)
+def fastest(speed, **choices: list) -> dict:
+    """A peer's settings of the highest `speed(**settings)`, found by varying one setting at a time."""
+    best, speed = {name: values[0] for name, values in choices.items()}, cache(speed)
+    for name, values in choices.items():
+        if len(values) > 1:
+            best = max((best | {name: value} for value in values), key=lambda settings: speed(**settings))
+    return best
 
 
-def report(**result: object) -> None:
-    """Hand a side's result to `measure`, with its peak memory in bytes: the GPU's, or else the process's."""
+def peak() -> int:
+    """In bytes: the GPU's peak memory, or else the process's."""
     import torch
 
     resident = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * (1 if sys.platform == "darwin" else 1024)
-    peak = torch.cuda.max_memory_reserved() if torch.cuda.is_initialized() else resident
-    print("\n" + _MARK + json.dumps({"peak": peak, **result}), flush=True)
+    return torch.cuda.max_memory_reserved() if torch.cuda.is_initialized() else resident
+
+
+def report(**result: object) -> None:
+    """Hand a side's result to `alternate`."""
+    print("\n" + _MARK + json.dumps({"peak": peak(), **result}), flush=True)
+
+
+def run_tunery(recipe: dict) -> None:
+    """tunery's side: it trains on the rows in their order, at a constant learning rate."""
+    import tunery
+
+    with tempfile.TemporaryDirectory() as folder:
+        recipe = {"shuffle": False, "schedule": "constant", **recipe}
+        run = tunery.train(**recipe, out=Path(folder) / "run", callbacks=[pause])
+        events = [event for event in run.metrics if event["event"] == "train"]
+        columns = {key: [e.get(key) for e in events] for key in ("loss", "seconds", "tokens", "length")}
+        report(**columns, estimate=json.loads((run.path / "run.json").read_bytes())["estimated_memory"])
+
+
+def trainer_arguments(folder: str, steps: int, batch: int, micro_batch: int, lr: float, bf16: bool) -> dict:
+    """For a Trainer that does the same work as `run_tunery`, at its fastest."""
+    import torch
+
+    return {
+        "output_dir": folder,
+        "max_steps": steps,
+        "per_device_train_batch_size": micro_batch,
+        "gradient_accumulation_steps": batch // micro_batch,
+        "learning_rate": lr,
+        "lr_scheduler_type": "constant",
+        "optim": "adamw_torch_fused",
+        "bf16": bf16,
+        "use_cpu": not torch.cuda.is_available(),
+        "gradient_checkpointing": False,
+        "logging_steps": 1,
+        "save_strategy": "no",
+        "report_to": "none",
+    }
 
 
 def matmul_rate() -> float:

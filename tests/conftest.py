@@ -20,6 +20,17 @@ def shared():
     return SHARED
 
 
+@pytest.fixture
+def hub_datasets(shared, tmp_path_factory, monkeypatch):
+    """The real data under its hub ids, in this process and in those that it starts."""
+    from hub_stand_in import environment, standing_in
+
+    datasets, scratch = pytest.importorskip("datasets"), tmp_path_factory.mktemp("hub")
+    monkeypatch.setattr(datasets, "load_dataset", standing_in(datasets.load_dataset, scratch))
+    for name, value in environment(scratch).items():
+        monkeypatch.setenv(name, value)
+
+
 @pytest.fixture(autouse=True, scope="module")
 def _quick_collections():
     """A run collects garbage twice. Walking the imported libraries would take longer than a tiny run does."""
