@@ -1,12 +1,8 @@
-# Teaches distilgpt2 to continue the first words of a review in a positive way. Run it from the repository's root.
-# The data is the UCI Sentiment Labelled Sentences (Kotzias et al., 2015); its labels are not used.
+# Teaches distilgpt2 to continue the first words of a review in a positive way.
+#   tunery train examples/sentiment-grpo.yaml
 method: grpo
 model: distilbert/distilgpt2
-data: ../shared/data/sentiment
-header: [sentence, label]
-delimiter: tab
-quoting: false
-format: examples/sentiment.py:first_words
+data: examples/sentiment.py:reviews
 rewards:
   - {path: distilbert/distilbert-base-uncased-finetuned-sst-2-english, label: POSITIVE}
 max_new_tokens: 12
@@ -18,7 +14,7 @@ schedule: linear
 rollout: {group: 8}
 kl: 0.2
 
-# Evaluation reports holdout/reward, and holdout/perplexity on the held-out sentences, whole and as written.
+# Evaluation reports holdout/reward, and holdout/perplexity on the held-out sentences.
 eval: {holdout: 0.1, every: 24}
 train_on: all
 append_eos: false

@@ -1,12 +1,15 @@
-# An English model starts to learn Russian from a folder of prose and verse, one file of it in cp1251.
-#   tunery train examples/russian.yaml
-#   tunery chat runs/russian --prompt "Было восемь часов утра"
+# Continued pretraining on raw text: distilgpt2 on Shakespeare's plays.
+#   pip install '.[datasets]'
+#   tunery train examples/shakespeare.yaml
+#   tunery chat runs/shakespeare --prompt "ROMEO:"
+method: text
 model: distilbert/distilgpt2
-data: ../shared/data/russian
-out: runs/russian
+# The dataset's main branch has a loading script, so this reads the hub's Parquet conversion.
+data: &plays {path: karpathy/tiny_shakespeare, revision: refs/convert/parquet}
+out: runs/shakespeare
 max_length: 256
 batch_size: 8
 lr: 3e-4
 warmup: 5
-steps: 30  # of the 508 in an epoch
-eval: {holdout: 0.004, every: 10, best: perplexity}
+steps: 30
+eval: {data: {validation: *plays}, every: 10, best: perplexity}

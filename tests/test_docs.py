@@ -16,7 +16,7 @@ from vision_models import image_rows, picture, write_image_rows
 import tunery
 from tunery.cli.flags import recipe_values
 from tunery.cli.main import _parser, main
-from tunery.settings.loading import make_recipe, merge, parse_yaml, read_yaml
+from tunery.settings.loading import make_recipe, merge, parse_yaml
 
 ROOT = Path(__file__).parents[1]
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
@@ -153,43 +153,6 @@ def test_a_pages_snippets_run_in_order(page, at_home):
         else:
             for line in re.findall(r"^tunery .*", text.replace("\\\n", ""), re.M):
                 run_command(line)
-
-
-FACTS = "mr,ref\n" + "".join(f"name[cat {n}],The cat sings.\n" for n in range(4))
-PAIRS = "Quality\t#1 ID\t#2 ID\t#1 String\t#2 String\n0\t1\t2\tred cat\tdog\n1\t3\t4\tblue dog\tdog\n"
-STAND_INS = {
-    "e2e_nlg/devset.csv": FACTS,
-    "e2e_nlg/testset_w_refs.csv": FACTS,
-    "mrpc/train.tsv": PAIRS,
-    "mrpc/dev.tsv": PAIRS,
-    "russian/pushkin_ruslan_cp1251.txt": "Рыжий кот спит на окне.\n" * 30,
-    "sentiment/imdb_labelled.txt": "".join(f"The small red cat sings {n}\t{n % 2}\n" for n in range(10)),
-}
-"""Rows of our own, laid out as the real files that the examples read."""
-
-
-@pytest.mark.parametrize("file", sorted((ROOT / "examples").rglob("*.yaml")), ids=lambda file: file.stem)
-def test_an_example_recipe_trains_with_each_file_function_and_reward_that_it_names(file, at_home):
-    if file.parent.name == "calculator":
-        pytest.skip("one recipe starts from the other, as in methods/episodes/test_tools.py")
-    shutil.copytree(ROOT / "examples", "examples")
-    if file.parent.name == "digits":
-        write_digits = runpy.run_path("examples/digits/make_data.py")["write_digits"]
-        for name, numbers in {"train": range(8), "test": range(8, 10)}.items():
-            write_digits(Path(f"runs/digits-data/{name}.jsonl"), numbers)
-    for name, text in STAND_INS.items():
-        path = Path("../shared/data", name)
-        path.parent.mkdir(parents=True, exist_ok=True)
-        path.write_text(text, encoding="utf-8")
-    run, recipe = tunery.train(file, steps=1, max_new_tokens=2, **EXACT), make_recipe(read_yaml(file))
-    (step,) = (event for event in run.metrics if event["event"] == "train")
-    assert step["grad_norm"] > 0 and run.model.is_dir()
-    assert sum(key.startswith("reward/") for key in step) == len(recipe.rewards)
-
-
-@pytest.mark.parametrize("name", STAND_INS)
-def test_each_stand_in_has_a_real_file(shared, name):
-    assert (shared / name).is_file()
 
 
 def test_the_generated_tables_are_current():

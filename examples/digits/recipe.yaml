@@ -1,4 +1,4 @@
-# Teach a vision-language model to read handwritten digits of 8 × 8 pixels. From the repository's root:
+# Teach a vision-language model to read handwritten digits of 8 × 8 pixels.
 #   pip install scikit-learn
 #   python examples/digits/make_data.py
 #   tunery train examples/digits/recipe.yaml
@@ -15,4 +15,4 @@ max_new_tokens: 4
 eval:
   data: {test: runs/digits-data/test.jsonl}
   metrics: [exact_match]
-  answer_pattern: '\d' # so that "7." counts as right, as the model writes it before training
+  answer_pattern: '\d' # so that "7." counts as right, which the model answers before training

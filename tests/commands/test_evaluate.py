@@ -164,7 +164,7 @@ def test_a_run_on_running_text_is_scored_within_the_models_limit(family, tiny, t
 
 
 def test_the_e2e_example_scores_sixty_inputs_against_all_their_references(
-    tiny, shared, tmp_path, monkeypatch
+    tiny, hub_datasets, tmp_path, monkeypatch
 ):
     pytest.importorskip("sacrebleu")
     monkeypatch.chdir(Path(__file__).resolve().parents[2])
