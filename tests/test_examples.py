@@ -29,7 +29,7 @@ def _clone(tiny, tmp_path, monkeypatch):
     monkeypatch.setenv("WANDB_MODE", "disabled")
     shutil.copytree(EXAMPLES, "examples")
     for name, model in {
-        "HuggingFaceTB/SmolLM2-135M-Instruct": tiny(max_position_embeddings=512),
+        "HuggingFaceTB/SmolLM2-135M-Instruct": tiny(),
         "HuggingFaceTB/SmolLM2-360M-Instruct": tiny("qwen"),
         "HuggingFaceTB/SmolVLM-256M-Instruct": tiny("smolvlm"),
         "distilbert/distilgpt2": tiny("gpt2"),
@@ -41,14 +41,23 @@ def _clone(tiny, tmp_path, monkeypatch):
     kind.from_pretrained(JUDGE, id2label={0: "NEGATIVE", 1: "POSITIVE"}).save_pretrained(JUDGE)
 
 
-@pytest.mark.parametrize("file", RECIPES, ids=lambda file: str(file.relative_to(EXAMPLES)))
-def test_a_recipe_trains_with_the_data_and_the_rewards_that_it_names(file, request):
+def case(file):
+    """Evaluating on real data takes seconds."""
+    marks = (
+        [] if file.stem.startswith(("sentiment", "kto")) or file.parent.name == "demo" else pytest.mark.slow
+    )
+    return pytest.param(file, id=str(file.relative_to(EXAMPLES)), marks=marks)
+
+
+@pytest.mark.parametrize("file", [case(file) for file in RECIPES])
+def test_a_recipe_trains_with_the_data_and_the_rewards_that_it_names(file, tiny, request):
     recipe = make_recipe(read_yaml(file))
     if any(is_hub_id(source.path) for source in recipe.sources):
         request.getfixturevalue("hub_datasets")
     if file.parent.name == "digits":
         runpy.run_path("examples/digits/make_data.py", run_name="__main__")
-    run = tunery.train(file, steps=1, max_new_tokens=2, **EXACT)
+    longer = {"model": tiny(max_position_embeddings=512)} if file.stem == "e2e" else {}
+    run = tunery.train(file, steps=1, max_new_tokens=2, **longer, **EXACT)
     (step,) = (event for event in run.metrics if event["event"] == "train")
     assert step["grad_norm"] > 0 and run.model.is_dir()
     assert sum(key.startswith("reward/") for key in step) == len(recipe.rewards)
