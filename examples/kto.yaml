@@ -1,5 +1,6 @@
 # KTO on the demo's café orders, each with a right or a wrong response and a thumbs up or down.
 #   tunery train examples/kto.yaml
+#   tunery train examples/kto.yaml --data kto_en_demo.json --max-length 256   # LLaMA-Factory's demo file
 # It prints the held-out rows' loss, accuracy and margin before the first step and after the last.
 method: kto
 model: HuggingFaceTB/SmolLM2-135M-Instruct
