@@ -200,3 +200,10 @@ def test_side_by_side_through_a_kill_of_the_sweep_and_of_a_run(job, tmp_path):
     assert "SIGKILL" in rows[1]["error"]
     alone = tunery.train(**job | {"device": "cpu", "lr": 0.01, "out": tmp_path / "alone"})
     assert losses(tunery.Run(rows[0]["run"])) == losses(alone)
+
+
+def test_runs_with_an_earlier_default_kl_penalty_are_not_ranked_with_new_ones(job, started):
+    settings = job | {"method": "grpo", "rewards": ["chrf"], "steps": 1, "max_new_tokens": 2}
+    tunery.sweep(vary={"lr": [1e-3]}, kl=0.04, **settings)
+    with pytest.raises(SettingError, match=r"other kl.coefficient \(0.04\)"):
+        tunery.sweep(vary={"lr": [1e-3, 1e-2]}, **settings)

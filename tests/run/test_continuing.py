@@ -180,3 +180,10 @@ def test_a_runs_folder_still_stands_for_its_merged_model(sft, capsys):
     job = new_job(make_recipe({"model": sft.path, "data": chat_rows(4), "lora": True}))
     assert (job.base.name, job.base.continued, job.recipe.lora.rank) == (str(sft.model), False, 16)
     assert f"give --model {sft.path / 'checkpoints/best'}" in capsys.readouterr().err
+
+
+def test_the_default_learning_rate_follows_the_continued_adapters_scale(tiny, tmp_path):
+    usual = {"data": chat_rows(4), "steps": 1, **EXACT}
+    first = tunery.train(model=tiny(), lora={"rank": 2, "alpha": 128}, out=tmp_path / "run", **usual)
+    continued = new_job(make_recipe({"model": str(first.checkpoint()), "lora": True, **usual}))
+    assert continued.recipe.lr == first.recipe["lr"] == 3e-4

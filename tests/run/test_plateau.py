@@ -1,14 +1,16 @@
 """A run that is not learning says so, with the setting to try."""
 
+import json
 from types import SimpleNamespace
 
 import numpy as np
 import pytest
-from harness import EXACT
-from tiny_models import chat_rows
+from harness import EXACT, stop_at
+from tiny_models import chat_rows, write_jsonl
 
 import tunery
-from tunery.run.plateau import warn_of_plateau
+from tunery.cli.main import main
+from tunery.run.plateau import early_check, warn_of_plateau
 from tunery.settings.loading import make_recipe
 
 NOISE = np.random.default_rng(0).normal(size=60)
@@ -60,7 +62,9 @@ def test_the_advice_for_a_flat_reward_follows_its_cause(said):
     assert not said(np.linspace(0.2, 0.4, 60) + 0.05 * NOISE, RL)
     assert "Try --lr 5e-05." in said(flat, RL)
     assert "Try --lr 5e-05 and --kl 0." in said(flat, RL | {"kl": 0.1})
-    assert "Try --lr 2e-06, or --batch-size 64." in said(flat, RL, kl=1)
+    assert "Try --lr 2e-06, or --batch-size 64 --rollout.size 64." in said(flat, RL, kl=1)
+    assert "Try --lr 2e-06" in said(flat, RL, kl=None)
+    assert "and --kl.target 0.05." in said(flat, RL | {"kl": {"coefficient": 0.1, "target": 0.01}})
     assert "partial credit" in said(flat, RL, equal_groups=1)
     assert "Try --trpo.max-kl 0.5" in said(flat, RL | {"method": "trpo"})
     assert not said([None] * 60, RL)
@@ -76,3 +80,26 @@ def test_the_updates_on_one_rollout_count_as_one_reward(said):
 def test_a_real_run(tiny, tmp_path, capsys, rate, warned):
     tunery.train(model=str(tiny()), data=chat_rows(8), steps=20, lr=rate, out=tmp_path / "run", **EXACT)
     assert ("is not learning" in capsys.readouterr().err) == warned
+
+
+def test_a_run_that_ends_early_is_judged_once(tiny, tmp_path, capsys):
+    settings = {"steps": 50, "lr": 1e-8, "callbacks": [stop_at(20)], **EXACT}
+    tunery.train(model=str(tiny()), data=chat_rows(8), out=tmp_path / "run", **settings)
+    assert capsys.readouterr().err.count("is not learning") == 1
+
+
+@pytest.mark.parametrize(("warmup", "step"), [(0, 100), (300, 400), (0.2, 300)])
+def test_the_early_check_waits_for_the_warm_up(warmup, step):
+    assert early_check(make_recipe({"model": "m", "data": "d", "warmup": warmup}), 1000) == step
+
+
+@pytest.mark.parametrize(
+    ("settings", "kl"),
+    [({"kl": 0.1}, 0), ({"kl": {"coefficient": 0.1, "target": 0.01}}, 0), ({}, 1), ({"method": "trpo"}, 0)],
+)
+def test_the_suggested_flags_are_accepted_beside_the_recipe(said, settings, kl, tiny, tmp_path):
+    advice = said(0.2 + 0.05 * NOISE, RL | settings, kl=kl).partition("Try ")[2]
+    flags = [word.rstrip(",.") for word in advice.split() if word not in ("and", "or")]
+    recipe = {"model": str(tiny()), "data": str(write_jsonl(tmp_path / "rows.jsonl", chat_rows(4)))}
+    (file := tmp_path / "recipe.yaml").write_text(json.dumps(recipe | RL | settings))
+    assert flags and not main(["inspect", str(file), *flags])

@@ -14,7 +14,7 @@ from tunery.methods.method import find_method
 from tunery.run.job import new_job
 from tunery.run.unused import NEEDS
 from tunery.settings.data import Source
-from tunery.settings.loading import make_recipe
+from tunery.settings.loading import as_plain, make_recipe
 from tunery.settings.methods import FAMILIES, REWARDED
 from tunery.settings.recipe import Recipe
 from tunery.settings.scopes import Adjustable, Always, Needs, fields, keys
@@ -181,3 +181,13 @@ def test_an_existing_run_warns_only_of_what_the_command_adds(tiny, tmp_path, cap
         "eval.every does nothing",
         "lr does nothing",
     ]
+
+
+def test_the_defaults_in_an_earlier_releases_recipe_were_not_asked_for(tiny, capsys):
+    given = {"model": str(tiny()), "data": CHATS}
+    recorded = as_plain(make_recipe(given)) | given | {"kl": 0.04, "trpo": {"max_kl": 0.01, "iterations": 10}}
+    new_job(make_recipe(recorded))
+    assert not warnings(capsys)
+    new_job(make_recipe(recorded | {"kl": 0.1}))
+    new_job(make_recipe(given | {"kl": 0.04}))
+    assert warnings(capsys) == ["sft does not use kl."] * 2

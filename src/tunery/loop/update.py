@@ -25,10 +25,14 @@ class Update(Stateful, Protocol):
         ...
 
 
+def warmup_steps(settings: Optimizing, steps: int) -> int:
+    return math.ceil(settings.warmup * steps if settings.warmup < 1 else settings.warmup)
+
+
 def learning_rate(settings: Optimizing, step: int, steps: int) -> float:
     """The rate of update `step` (from 1) of `steps`. It is never 0, so that no step's examples are wasted."""
     assert settings.lr is not None and settings.schedule
-    warmup = math.ceil(settings.warmup * steps if settings.warmup < 1 else settings.warmup)
+    warmup = warmup_steps(settings, steps)
     if step <= warmup:
         return settings.lr * step / warmup
     done = (step - 1 - warmup) / (steps - warmup)

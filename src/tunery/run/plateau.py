@@ -7,7 +7,9 @@ import numpy as np
 
 from tunery.core.console import warn
 from tunery.core.types import Event, Numbers
+from tunery.loop.update import warmup_steps
 from tunery.methods.method import Resolved
+from tunery.settings.optimizing import Optimizing
 
 _FEWEST_STEPS, _FEWEST_VALUES = 20, 8
 """Shorter runs are not judged: their noise cannot be told from their trend."""
@@ -17,9 +19,9 @@ _SMALL_KL = 0.05
 _FACTOR = 5
 
 
-def early_check(steps: int) -> int:
+def early_check(settings: Optimizing, steps: int) -> int:
     """The step after which a long run is first judged. Every run is judged at its end."""
-    return max(100, steps // 10)
+    return warmup_steps(settings, steps) + max(100, steps // 10)
 
 
 def warn_of_plateau(job: Resolved, events: Sequence[Event]) -> None:
@@ -81,10 +83,14 @@ def _rl_advice(job: Resolved, latest: Sequence[Event]) -> str:
     flag, size = (
         ("--trpo.max-kl", recipe.trpo.max_kl) if recipe.method == "trpo" else ("--lr", recipe.lr or 0)
     )
-    if (kl := np.median([step["kl"] for step in latest])) < _SMALL_KL:
+    # A value that is not finite is logged as null.
+    if (kl := np.median([math.inf if step["kl"] is None else step["kl"] for step in latest])) < _SMALL_KL:
         penalty = " and --kl 0" if recipe.kl.coefficient else ""
+        if recipe.kl.target:  # it cannot go with a coefficient of 0
+            penalty = f" and --kl.target {recipe.kl.target * _FACTOR:.2g}"
         return f"The model has hardly changed (KL {kl:.2g}). Try {flag} {size * _FACTOR:.1g}{penalty}."
     return (
         f"The model has changed (KL {kl:.2g}), so the updates may be too noisy. "
-        f"Try {flag} {size / _FACTOR:.1g}, or --batch-size {4 * recipe.batch_size}."
+        f"Try {flag} {size / _FACTOR:.1g}, or --batch-size {4 * recipe.batch_size} "
+        f"--rollout.size {4 * (recipe.rollout.size or 0)}."
     )

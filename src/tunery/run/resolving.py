@@ -9,7 +9,7 @@ from typing import Any, TypeVar
 
 from transformers import PreTrainedConfig, PreTrainedTokenizerBase
 
-from tunery.core.console import notice, warn
+from tunery.core.console import notice, silenced, warn
 from tunery.core.errors import SettingError
 from tunery.core.imports import is_reference
 from tunery.core.types import Tokenizer
@@ -74,7 +74,11 @@ def resolve(recipe: Recipe, evaluation: bool = False) -> Resolved:
     tokenizer = prepare_tokenizer(tokenizer, recipe)
     resolved = _completed(anchored(recipe), base, config, tokenizer)
     resolved = within_positions(resolved, bool(recipe.max_length))
-    return with_adapter(replace(resolved, rows=rows, eval_rows=eval_rows, asked=asked, lineage=lineage))
+    job = with_adapter(replace(resolved, rows=rows, eval_rows=eval_rows, asked=asked, lineage=lineage))
+    if asked.lr is None and job.recipe.lora != resolved.recipe.lora:
+        with silenced():  # the default follows LoRA's scale, which is a continued adapter's own
+            job = job.with_settings(lr=job.method.resolve(job.with_settings(lr=None)).recipe.lr)
+    return job
 
 
 def resolve_again(run: Run, recipe: Recipe) -> Resolved:

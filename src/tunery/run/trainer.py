@@ -114,6 +114,7 @@ class Trainer:
             self._save()
             self._await_save()
             if ended:
+                self._judge_progress()
                 trained = as_trained(self.job, self.executor) if self.best.step in (None, self.step) else None
                 self._let_go()
                 self.team.lead(lambda: self._publish(trained))
@@ -190,8 +191,8 @@ class Trainer:
         if self.writing and self.background and self.background.is_over():
             self._await_save()
         self._evaluate_if(self._is_due(self.recipe.eval.every))
-        if self.team.leads and self.step in (early_check(self.job.steps), self.job.steps):
-            warn_of_plateau(self.job, self.run.metrics)
+        if self.step == early_check(self.recipe, self.job.steps) < self.job.steps:
+            self._judge_progress()
         requests = self.team.lead(lambda: ask(self.callbacks, self.latest.added_to(step)))
         self._evaluate_if("evaluate" in requests)
         overdue = not self.recipe.save.every and time.monotonic() - self.saved_at > _SECONDS_BETWEEN_SAVES
@@ -199,6 +200,9 @@ class Trainer:
             self._save()
         self._obey_signals()
         return requests
+
+    def _judge_progress(self) -> None:
+        self.team.lead(lambda: warn_of_plateau(self.job, self.run.metrics))
 
     def _is_due(self, every: int | str | None) -> bool:
         period = self.feed.steps_per_epoch if isinstance(every, str) else every

@@ -33,6 +33,7 @@ from tunery.run.resolving import today
 from tunery.settings.base import Section
 from tunery.settings.data import Reading, Source
 from tunery.settings.recipe import FIELDS, Recipe
+from tunery.settings.rl import EARLIER_DEFAULTS
 from tunery.settings.scopes import Needs, Scope, fields
 
 _SAMPLE = 1000
@@ -258,7 +259,7 @@ def _given(whole: Setting, asked: Section, before: Section | None) -> Iterator[t
         value, needs = _value(asked, key, field), _needs(field)
         if needs is Needs.NOTHING or value == _value(before, key, field) or _asks_nothing(value, field):
             continue
-        if key == "date" and _is_filled_in(value, asked):
+        if _is_filled_in(key, value, asked):
             continue
         sources = whole.sources
         if key in Reading.model_fields:
@@ -298,6 +299,12 @@ def _asks_nothing(value: object, field: FieldInfo) -> bool:
     return value is None or (not field.is_required() and value == field.default)
 
 
-def _is_filled_in(date: str, asked: Section) -> bool:
-    """Whether the date is a run's own: today's, or that of a recipe.yaml, which spells out every key."""
-    return date == today() or len(asked.model_fields_set) > 0.75 * len(Recipe.model_fields)
+def _is_filled_in(key: str, value: object, asked: Section) -> bool:
+    """Whether a run chose it: today's date, or the date and the earlier defaults in a recipe.yaml."""
+    recorded = len(asked.model_fields_set) > 0.75 * len(Recipe.model_fields)  # it spells out every key
+    if key == "date":
+        return recorded or value == today()
+    if not (recorded and isinstance(value, Section)):
+        return False
+    given = value.model_dump(exclude_defaults=True)
+    return all((f"{key}.{name}", item) in EARLIER_DEFAULTS.items() for name, item in given.items())

@@ -43,7 +43,7 @@ class Optimizing(Seeded):
     balancing_loss: Annotated[Adjustable[NonNegativeFloat], Needs.TRAINING | Needs.ADAMW] = 0
     """The weight of the loss that spreads tokens over a model's experts, such as 0.001."""
     train_vision: Annotated[OfModel[bool], Needs.TRAINING | Needs.IMAGES] = False
-    """Train the vision tower too. Default: only the language model and the projector learn from images."""
+    """Train the vision encoder too. Default: only the language model and the projector learn from images."""
     freeze: InTraining[OfLearning[Many[str]]] = []
     """Weights that do not train, by name or pattern, such as wte or 'h.[0-3]'."""
     unfreeze: Annotated[OfLearning[dict[PositiveInt, Many[str]]], Needs.TRAINING | Needs.STEP] = {}

@@ -86,6 +86,15 @@ class Trpo(Section):
     """The share of a batch's completions from which the Fisher matrix is estimated."""
 
 
+EARLIER_DEFAULTS = {
+    "kl.coefficient": 0.04,
+    "trpo.iterations": 10,
+    "trpo.max_kl": 0.01,
+    "trpo.fisher_share": 1.0,
+}
+"""What the runs of earlier releases record for these keys, where their command left them open."""
+
+
 class EpisodeSettings(Section):
     tools: Always[InChat[Adjustable[Many[Function]]]] = []
     """Typed functions with docstrings, which the model may call. They run with your rights."""

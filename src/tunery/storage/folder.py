@@ -61,10 +61,9 @@ class Run:
     @property
     def recipe(self) -> dict[str, Any]:
         """Every setting, resolved."""
-        recipe = read_yaml(file := self.path / "recipe.yaml")
+        recipe = read_recorded(file := self.path / "recipe.yaml")
         if lacking := [key for key in _ALWAYS_RECORDED if key not in recipe]:
             raise StorageError(f"{file} has no '{lacking[0]}', so it is truncated. Restore it from a copy.")
-        recipe.get("trpo", {}).setdefault("fisher_share", 1.0)  # as it was before the key existed
         return recipe
 
     @property
@@ -150,6 +149,14 @@ def best_step(checkpoint: Path) -> int | None:
     with suppress(OSError, ValueError):
         return plain_state(checkpoint)["best"]["step"]
     return None
+
+
+def read_recorded(file: Path) -> dict[str, Any]:
+    """A run's settings. A key that did not exist yet has the value that describes what the run did."""
+    settings = read_yaml(file)
+    if isinstance(trpo := settings.get("trpo"), dict):
+        trpo.setdefault("fisher_share", 1.0)
+    return settings
 
 
 def record_of(run: Run) -> dict[str, Any]:

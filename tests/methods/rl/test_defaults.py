@@ -7,6 +7,7 @@ from harness import EXACT, Rig, losses, stop_at
 from pytest import approx
 
 import tunery
+from tunery.core.errors import SettingError
 from tunery.methods.rl.method import with_rl_defaults
 from tunery.methods.rl.trpo import TrustRegion
 from tunery.models.networks.frozen import Reference
@@ -98,4 +99,6 @@ def test_a_run_from_before_these_defaults_restarts_with_its_own(recipe, tmp_path
         recorded = yaml.safe_load(file.read_text())
         del recorded["trpo"]["fisher_share"]
         file.write_text(yaml.safe_dump(recorded))
+    with pytest.raises(SettingError, match="fisher_share cannot change"):
+        tunery.train(**command | {"trpo": {"fisher_share": 0.25}}, out=run.path, resume=True)
     assert losses(tunery.train(**command, out=run.path, resume=True)) == losses(whole)

@@ -14,14 +14,12 @@ from tunery.run.resolving import anchored
 from tunery.settings.base import Section
 from tunery.settings.evaluating import Eval
 from tunery.settings.hardware import Hardware
-from tunery.settings.loading import LIVE, as_plain, make_recipe, merge, read_yaml
+from tunery.settings.loading import LIVE, as_plain, make_recipe, merge
 from tunery.settings.model import ModelSource
 from tunery.settings.recipe import Destination, Recipe, recipe_keys
+from tunery.settings.rl import EARLIER_DEFAULTS
 from tunery.settings.scopes import Scope
-from tunery.storage.folder import ASKED, Run, record_of
-
-_EARLIER_DEFAULTS = (("kl.coefficient", 0.04), ("trpo.iterations", 10), ("trpo.max_kl", 0.01))
-"""A run records what its command left open as the default of its day."""
+from tunery.storage.folder import ASKED, Run, read_recorded, record_of
 
 
 @dataclass(frozen=True)
@@ -69,10 +67,10 @@ def change(run: Run, changes: Mapping[str, Any]) -> Change:
 def restart(run: Run, recipe: Recipe) -> Change:
     """For a whole recipe that may be the one with which `run` began."""
     saved, recorded = as_plain(make_recipe(run.recipe)), (run.path / ASKED).exists()
-    first = as_plain(make_recipe(read_yaml(run.path / ASKED))) if recorded else saved
+    first = as_plain(make_recipe(read_recorded(run.path / ASKED))) if recorded else saved
     changes, whole = {}, anchored(recipe)
     for key, value, before, given in _compared(recipe, first):
-        was_open = not recorded or key == "date" or (key, before) in _EARLIER_DEFAULTS
+        was_open = not recorded or key == "date" or (key, before) in EARLIER_DEFAULTS.items()
         stays = not given and (_is_adjustable(key) or was_open)
         if stays or key in Destination.model_fields:
             continue

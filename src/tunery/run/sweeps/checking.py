@@ -25,6 +25,7 @@ from tunery.settings.grid import Combination, describe
 from tunery.settings.hardware import Hardware
 from tunery.settings.loading import as_plain, make_recipe
 from tunery.settings.recipe import Destination, Tracking, recipe_keys
+from tunery.settings.rl import EARLIER_DEFAULTS
 from tunery.settings.scopes import Needs, Scope
 from tunery.storage.folder import Run, record_of
 
@@ -123,6 +124,10 @@ def _check_earlier(one: Combination, job: Job) -> None:
     compared = [key for key in recipe_keys(Scope.ADJUSTABLE) if key.partition(".")[0] not in _FREE]
     compared += ["eval.metrics"] * (not recipe.eval.best)  # under `eval.best`, a run is scored again
     compared += ["steps", "epochs"] * (not (recipe.steps or recipe.epochs))
+    # A restart keeps these too where they are left open, and their defaults differ between releases.
+    compared += [
+        key for key in ("rollout.size", *EARLIER_DEFAULTS) if key.partition(".")[0] in job.method.reads
+    ]
     saved = make_recipe(run.recipe)
     changed = [k for k in compared if as_plain(attrgetter(k)(saved)) != as_plain(attrgetter(k)(job.recipe))]
     changed += ["steps"] * (max(run.checkpoints, default=0) > job.steps)
@@ -130,8 +135,10 @@ def _check_earlier(one: Combination, job: Job) -> None:
         digests = {name: store.account.digest for name, store in job.stores[kind].items()}
         changed += [key] * (record_of(run)["data"][kind] != digests)
     if changed:
+        value = attrgetter(changed[0])(saved)
+        then = f" ({value})" if isinstance(value, str | int | float) else ""
         raise SettingError(
-            f"{run.path} was trained with other {changed[0]}, so it would not compare with the rest. "
+            f"{run.path} was trained with other {changed[0]}{then}, so it would not compare with the rest. "
             "Give the same as then, another --out, or --overwrite."
         )
 
