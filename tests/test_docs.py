@@ -158,6 +158,12 @@ def test_a_pages_snippets_run_in_order(page, at_home):
                 run_command(line)
 
 
+def test_the_files_that_pages_name_exist():
+    text = " ".join(page.read_text(encoding="utf-8") for page in PAGES + GUIDES)
+    named = re.findall(r"(?<![\w/])(?:examples|benchmarks|tests)/[\w/-]+\.\w+", text)
+    assert named and not [name for name in named if not (ROOT / name).exists()]
+
+
 def test_the_generated_tables_are_current():
     pages = runpy.run_path(str(ROOT / "docs/generate.py"))["pages"]()
     assert {"recipe.md", "their-keys.md"} <= {path.name for path in pages}

@@ -39,7 +39,7 @@ def change(run: Run, changes: Mapping[str, Any]) -> Change:
     if live := [name for name in saved["callbacks"] if name.startswith(LIVE)]:
         saved["callbacks"] = [name for name in saved["callbacks"] if name not in live]
         if "callbacks" not in changes:
-            notice(f"Going on without {', '.join(live)}: pass callbacks to tunery.resume to keep them.")
+            notice(f"Resuming without {', '.join(live)}: pass callbacks to tunery.resume to keep them.")
     # The hardware is that of the command that resumes. A ceiling for many may be too low for few.
     saved |= {"devices": 1, "shard": None}
     processes = place.size if (place := given_place()) else make_recipe(merge(saved, changes)).devices
