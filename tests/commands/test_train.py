@@ -114,7 +114,8 @@ def test_schedules(settings, expected):
 
 
 @pytest.mark.parametrize(
-    ("width", "lora", "rate"), [(576, None, 2e-4), (4096, None, 2.9e-5), (4096, True, 2e-4)]
+    ("width", "lora", "rate"),
+    [(576, None, 2e-4), (4096, None, 2.9e-5), (576, True, 6e-4), (4096, True, 2.9e-4)],
 )
 def test_the_default_rate_falls_with_the_models_width(job, width, lora, rate):
     LlamaConfig(hidden_size=width, num_attention_heads=8).save_pretrained(job["out"])
