@@ -12,8 +12,9 @@ def supervised_rate(job: Resolved) -> float:
     return _rounded(min(6e-4, 10 * rate) * _for_scale(lora)) if lora else min(2e-4, round(rate, 6))
 
 
-def rl_rate(job: Resolved) -> float:
+def rl_rate(job: Resolved, critic: bool) -> float:
     rate, lora = _policy_rate(job) * math.sqrt(min(job.recipe.batch_size, 64) / 16), job.recipe.lora
+    rate *= 2 if critic else 1  # at GRPO's rate, they learn far more slowly
     return _rounded(10 * rate * _for_scale(lora) if lora else rate)
 
 

@@ -34,7 +34,7 @@ def recipe(tiny, tmp_path):
 def test_the_kl_penalty_is_for_rewards_that_are_models(recipe, changes, expected):
     job = resolve(make_recipe(recipe("grpo")))
     asked = make_recipe(recipe("grpo", **changes))
-    assert with_rl_defaults(job.with_settings(**dict(asked))).recipe.kl.coefficient == expected
+    assert with_rl_defaults(job.with_settings(**dict(asked)), critic=False).recipe.kl.coefficient == expected
 
 
 @pytest.mark.parametrize(
@@ -55,7 +55,15 @@ def test_the_learning_rate_follows_the_model_and_the_batch(recipe, width, change
     job = resolve(make_recipe(recipe("grpo")))
     job.config.hidden_size = width
     asked = make_recipe(recipe("grpo", **changes))
-    assert with_rl_defaults(job.with_settings(**dict(asked))).recipe.lr == expected
+    assert with_rl_defaults(job.with_settings(**dict(asked)), critic=False).recipe.lr == expected
+
+
+def test_the_methods_with_a_critic_take_twice_the_rate(recipe):
+    assert [resolve(make_recipe(recipe(name))).recipe.lr for name in ("grpo", "ppo", "a2c")] == [
+        5e-5,
+        1e-4,
+        1e-4,
+    ]
 
 
 @pytest.mark.parametrize("name", ["grpo", "ppo"])

@@ -42,7 +42,9 @@ def test_weights_thaw_at_their_steps_and_a_resume_keeps_to_the_schedule(train, t
     assert not changed(run.model, resumed.model)
 
 
-@pytest.mark.parametrize(("pattern", "message"), [("decoder", "Names look like"), ("*", "leaves no parameter")])
+@pytest.mark.parametrize(
+    ("pattern", "message"), [("decoder", "Names look like"), ("*", "leaves no parameter")]
+)
 def test_a_pattern_that_matches_nothing_or_everything_is_refused(train, pattern, message):
     with pytest.raises(SettingError, match=message):
         train(steps=1, freeze=pattern)

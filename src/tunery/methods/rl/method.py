@@ -78,7 +78,7 @@ def _resolve(algorithm: Algorithm, job: Resolved) -> Resolved:
         raise SettingError(f"{needs} compares a prompt's completions: set rollout.group to 2 or more.")
     size = given.size or math.lcm(recipe.batch_size, group)
     rollout = given.changed(size=size, group=group, passes=given.passes or algorithm.passes)
-    job = against_reference(with_rl_defaults(job.with_settings(rollout=rollout)))
+    job = against_reference(with_rl_defaults(job.with_settings(rollout=rollout), algorithm.critic))
     if not job.recipe.kl.coefficient:
         job = replace(job, companions=(Companion("reference", passes=1 / KL_SAMPLE),))
     if algorithm.mask:  # it runs when a rollout is measured, and in each pass over it
@@ -91,14 +91,14 @@ def _resolve(algorithm: Algorithm, job: Resolved) -> Resolved:
     return sft.resolve(job)
 
 
-def with_rl_defaults(job: Resolved) -> Resolved:
+def with_rl_defaults(job: Resolved, critic: bool) -> Resolved:
     kl = job.recipe.kl
     if kl.coefficient is None:
         # A policy that strays far enough finds a reward model's blind spots. A rule has fewer.
         penalized = kl.target or any(is_model(reward.path) for reward in job.recipe.rewards)
         job = job.with_settings(kl=kl.changed(coefficient=0.04 if penalized else 0.0))
     # The policy makes its own data, so the last rollouts have as much to teach as the first.
-    return job.with_defaults(schedule="constant", lr=rl_rate(job))
+    return job.with_defaults(schedule="constant", lr=rl_rate(job, critic))
 
 
 def _objective(algorithm: Algorithm, job: Resolved, network: LanguageNetwork) -> Policy:
