@@ -1,6 +1,6 @@
 """Kill runs at random moments, go on each time, and compare their ends with unbroken runs'.
 
-    python tests/soak.py [--kills 200] [--seed 0] [--only full lora ppo two]
+    python tests/soak.py [--kills 200] [--seed 0] [--only full lora ppo two sharded]
 
 Each life is a fork of this process, which has imported everything, so that no kill is wasted on imports.
 A life says which phase it enters, and each kill is aimed at a phase, at a random time into it.
@@ -21,6 +21,8 @@ import time
 from collections import Counter
 from contextlib import suppress
 from functools import wraps
+from itertools import zip_longest
+from operator import ne
 from pathlib import Path
 
 os.environ.update(OMP_NUM_THREADS="1", TOKENIZERS_PARALLELISM="false")  # threads do not survive a fork
@@ -35,6 +37,7 @@ from tunery.commands import resume, train
 from tunery.core.console import silence
 from tunery.evaluation.evaluator import Evaluator
 from tunery.run.folder import records
+from tunery.run.folder.async_save import BackgroundSaves
 from tunery.run.trainer import Trainer
 from tunery.storage.folder import is_run
 
@@ -44,7 +47,7 @@ PHASES = {
     "making the folder": [(records, "create")],
     "a step": [(Trainer, "_learn")],
     "an evaluation": [(Evaluator, "run")],
-    "a save": [(Trainer, "_write"), (Trainer, "_amend")],
+    "a save": [(Trainer, "_write"), (Trainer, "_amend"), (BackgroundSaves, "wait")],
     "publishing": [(Trainer, "_publish")],
     "between these": [],
 }
@@ -66,9 +69,9 @@ class Progress:
                 setattr(owner, name, self._marked(number, getattr(owner, name)))
         finish = Trainer.finish
 
-        def started(trainer):
+        def started(*arguments):
             self.seconds[0], self.phase.value = time.monotonic() - self.began, len(NAMES) - 1
-            finish(trainer)
+            finish(*arguments)
 
         Trainer.finish, self.began = started, time.monotonic()
 
@@ -93,7 +96,7 @@ def live(settings, progress, rank, size, port, resuming):
         os.environ.update({k: str(v) for k, v in place.items()}, MASTER_ADDR="127.0.0.1", MASTER_PORT=port)
     if rank == 0:
         progress.watch()
-    tunery.resume(settings["out"]) if resuming else tunery.train(**settings)
+    tunery.resume(settings["out"], shard=settings["shard"]) if resuming else tunery.train(**settings)
 
 
 def start(settings, progress, size):
@@ -155,7 +158,10 @@ def soak(settings, size, kills, dice, folder):
                 places[place] += 1
         found = outcome(finish(settings, progress, size))
         if differing := [what for what in expected if found[what] != expected[what]]:
-            sys.exit(f"The {differing[0]} differ from the unbroken run's.")
+            events = next(
+                (pair for pair in zip_longest(found["events"], expected["events"]) if ne(*pair)), ""
+            )
+            sys.exit(f"The {differing[0]} differ from the unbroken run's. {events}")
         shutil.rmtree(settings["out"])
     return places
 
@@ -164,7 +170,7 @@ def main():
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
     parser.add_argument("--kills", type=int, default=200)
     parser.add_argument("--seed", type=int, default=0)
-    parser.add_argument("--only", nargs="+", default=["full", "lora", "ppo", "two"])
+    parser.add_argument("--only", nargs="+", default=["full", "lora", "ppo", "two", "sharded"])
     options = parser.parse_args()
     silence(True)
     dice, everywhere = random.Random(options.seed), Counter()
@@ -180,6 +186,7 @@ def main():
                 "micro_batch_tokens": 200,
                 "lr": 1e-3,
                 "lora": {"rank": 2} if kind == "lora" else None,
+                "shard": kind == "sharded",
                 "save": {"every": 1, "keep": 1},
                 "eval": {
                     "holdout": 0.2,
@@ -189,7 +196,11 @@ def main():
                 },
             }
             places = soak(
-                settings, 2 if kind == "two" else 1, options.kills // len(options.only), dice, folder
+                settings,
+                2 if kind in ("two", "sharded") else 1,
+                options.kills // len(options.only),
+                dice,
+                folder,
             )
             print(f"{kind}: " + ", ".join(f"{n} in {place}" for place, n in places.most_common()), flush=True)
             everywhere += places
