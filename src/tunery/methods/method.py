@@ -159,6 +159,8 @@ class Method(Generic[N, S]):
     """Fills in the method's defaults, and refuses what cannot work."""
     adapt: Callable[[Resolved, Stores], Resolved] = lambda job, train: job
     """Takes from the training examples what the model and other sets depend on, such as the labels."""
+    suits: Callable[[Resolved, Stores], bool] = lambda job, train: True
+    """Whether every example suits what `adapt` found. If not, the rows are read again, with that known."""
     check: Callable[[Resolved, Stores], None] = lambda job, train: None
     """Before training starts or goes on: refuses, or warns of, examples that do not suit the settings."""
     configure: Callable[[Resolved, PreTrainedModel], None] = lambda job, model: None

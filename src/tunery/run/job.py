@@ -116,8 +116,10 @@ def store_numbers(record: Mapping[str, Any], kind: str) -> dict[str, int]:
 
 def prepare_job(resolved: Resolved) -> Job:
     resolved = with_pinned_teacher(resolved)
-    train = {name: _store(resolved, rows) for name, rows in named(resolved.rows).items()}
+    train = _prepare_train(resolved)
     resolved = resolved.method.adapt(resolved, train)
+    if not resolved.method.suits(resolved, train):
+        train = _prepare_train(resolved)
     resolved.method.check(resolved, train)
     check_rewards(resolved, train)
     evaluation = prepare_eval(resolved, resolved.eval_rows, train)
@@ -162,6 +164,10 @@ def named(sources: Sequence[Opened]) -> dict[str, Opened]:
     for rows in sources:
         found[rows.name if rows.name not in found else f"{rows.name}-{len(found) + 1}"] = rows
     return found
+
+
+def _prepare_train(job: Resolved) -> Stores:
+    return {name: _store(job, rows) for name, rows in named(job.rows).items()}
 
 
 def prepare_eval(job: Resolved, sources: Mapping[str, Opened], train: Stores, scored: bool = True) -> Stores:

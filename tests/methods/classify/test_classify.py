@@ -153,12 +153,26 @@ def test_numbers_with_separators_are_not_taken_for_classes(odd):
     assert set(detect_task(["3", odd], "single_label", []).labels) == {"3", odd}
 
 
-def test_a_word_among_scores_is_a_faulty_row_and_among_classes_a_class(tiny):
-    rows = with_labels(["0.5", "N/A", "3.25"])
-    with pytest.raises(DataError, match="'N/A' is not a number"):
-        job(tiny("bert"), rows)
-    store = job(tiny("bert"), rows, task="regression", bad_rows="skip").stores["train"]["data"]
-    assert [example.info.label for example in store] == ["0.5", "3.25"]
+@pytest.mark.parametrize(
+    ("labels", "settings", "problem"),
+    [
+        (["0.5", "N/A", "3.25"], {}, "'N/A' is not a number"),
+        (["0.5", "N/A", "3.25"], {"task": "regression"}, "'N/A' is not a number"),
+        (["cat", "fish", "dog"], {"labels": ["cat", "dog"]}, "'fish' is not one of 2 labels"),
+        (["cat", ["cat", "dog"], "dog"], {"task": "single_label"}, "is a list"),
+    ],
+)
+def test_a_label_that_does_not_suit_the_task_is_a_faulty_row(tiny, tmp_path, labels, settings, problem):
+    file = write_jsonl(tmp_path / "rows.jsonl", with_labels(labels))
+    with pytest.raises(DataError, match=rf"(?s)rows\.jsonl:2: .*{problem}.*--bad-rows skip"):
+        job(tiny("bert"), file, **settings)
+    found = job(tiny("bert"), file, **settings, bad_rows="skip")
+    (store,) = found.stores["train"].values()
+    assert [example.info.label for example in store] == labels[::2]
+    assert found.recipe.labels in (["value"], ["cat", "dog"])
+
+
+def test_a_word_among_classes_that_are_numbers_is_a_class():
     assert detect_task(["1", "other", "2"], None, []) == Task("single_label", ("1", "2", "other"))
 
 

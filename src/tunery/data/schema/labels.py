@@ -138,7 +138,10 @@ def detect_task(found: Sequence[Label], kind: TaskName | None, named: Iterable[S
     kind = kind or _kind(found)
     if kind == "regression":
         return REGRESSION
-    names = {name for label in found for name in (_several(label) if kind == "multi_label" else [str(label)])}
+    if kind == "multi_label":
+        names = {name for label in found for name in _several(label)}
+    else:  # a list among them is a faulty row
+        names = {label for label in found if isinstance(label, str)}
     for labels in named:
         if set(map(_spelling, names)) <= set(map(_spelling, labels)):
             return Task(kind, tuple(labels))

@@ -8,9 +8,9 @@ from collections.abc import Sequence
 from transformers import PreTrainedConfig
 
 from tunery.core.console import notice, warn
-from tunery.core.errors import DataError, ModelError, SettingError
+from tunery.core.errors import ModelError, SettingError
 from tunery.core.metric import ratio
-from tunery.core.types import Labelled, PreTrainedModel
+from tunery.core.types import Label, Labelled, PreTrainedModel
 from tunery.data.encoders.labelled import Expected, LabelledEncoder
 from tunery.data.readers.base import Opened
 from tunery.data.schema.labels import REGRESSION, Task, detect_task
@@ -67,25 +67,29 @@ def _adapt(job: Resolved, train: Stores) -> Resolved:
     return with_head(job.with_settings(task=task.kind, labels=list(task.labels)), task)
 
 
+def _suits(job: Resolved, train: Stores) -> bool:
+    task = head_task(job.config)
+    try:
+        for label in _labels(train):
+            task.target(label)
+    except RowError:
+        return False
+    return True
+
+
+def _labels(train: Stores) -> list[Label]:
+    found = (example.read(Labelled).label for store in train.values() for example in store)
+    return [label for label in found if label is not None]
+
+
 def _detect(job: Resolved, train: Stores) -> Task:
     given, own = job.recipe.labels, _own_task(job)
-    found = {
-        name: [label for example in store if (label := example.read(Labelled).label) is not None]
-        for name, store in train.items()
-    }
     # Numbers say nothing of what they stand for, so they never tie the data to the model's head.
     known: list[Sequence[str]] = [own.labels] if own and not own.labels[0].isdigit() else []
     known += [names for opened in job.rows for names in _class_names(opened).values()]
-    everything = [label for labels in found.values() for label in labels]
-    task = detect_task(everything, job.recipe.task, [given] if given else known)
+    task = detect_task(_labels(train), job.recipe.task, [given] if given else known)
     if given:
         task = Task(task.kind, tuple(given))
-    for name, labels in found.items():
-        try:
-            for label in labels:
-                task.target(label)
-        except RowError as error:
-            raise DataError(f"{name}: {error}") from error
     notice(f"The model learns to predict {task}. If that is wrong, give --task or --labels.")
     if groups := task.lookalikes():
         alike = "; ".join(" and ".join(map(repr, group)) for group in groups[:5])
@@ -128,6 +132,7 @@ METHOD = Method(
     scores=lambda job: Scores({"loss": ratio("loss", "count")} | label_metrics(head_task(job.config))),
     resolve=lambda job: job.with_defaults(lr=2e-4 if job.recipe.lora else 5e-5),
     adapt=_adapt,
+    suits=_suits,
     configure=_configure,
     reads=("task", "labels", "long_rows", "dropout", "lora.dropout"),
 )
