@@ -9,7 +9,7 @@ from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from dataclasses import replace
 from functools import partial
-from importlib import metadata
+from importlib import import_module
 from pathlib import Path
 from typing import Any
 
@@ -41,7 +41,8 @@ _UPGRADE = "Upgrade torch and the device's driver, or train with --device cpu."
 
 def examine(kind: str = "auto") -> None:
     """Print the findings. It raises, with the ways out, if a law does not hold."""
-    versions = ", ".join(f"{name} {metadata.version(name)}" for name in _PACKAGES)
+    # PyPI's torch names its CUDA build only in the module, and not in its metadata.
+    versions = ", ".join(f"{name} {import_module(name).__version__}" for name in _PACKAGES)
     software = f"Python {platform.python_version()} on {platform.system()} {platform.machine()}; {versions}"
     say(software)
     for name, device_type in DEVICE_TYPES.items():
