@@ -47,6 +47,11 @@ def copies(team, **settings):
     return sum(team.gather(weights.held)) / weights.count
 
 
+def has_its_own_groups(team, **settings):
+    weights = Step(team, settings).weights
+    return all(master.detach().device_mesh is weights.shards.mesh for master in weights.masters.values())
+
+
 def out_of_memory_in_step_3(team, **settings):
     """On every process, as is usual, and in a forward pass, which leaves the embeddings gathered."""
     calls, objective = [], sft.CrossEntropy.__call__
@@ -132,6 +137,8 @@ def on_four(recipes, folder):
         works[name] = partial(begin, out=folder / name)
         works["stopped", name] = partial(begin, out=out, callbacks=[stop_at(2)])
         works["resumed", name] = partial(on_two_nodes, resume, folder=out)
+    for hosts in ("abab", "aabb"):
+        works["later", hosts] = partial(on_two_nodes, has_its_own_groups, hosts=hosts, **recipes["full"])
     return {key: found[0] for key, found in launch(4, works).items()}
 
 
@@ -169,6 +176,10 @@ def assert_same_run(found, expected):
 
 def test_a_node_holds_a_copy_only_if_its_ranks_are_consecutive(on_four):
     assert (on_four["aabb"], on_four["abab"]) == (2, 1)
+
+
+def test_a_later_run_in_a_process_does_not_get_an_earlier_ones_groups(on_four):
+    assert on_four["later", "aabb"] and on_four["later", "abab"]
 
 
 def test_two_nodes_write_one_copy_between_them(on_four):
