@@ -25,7 +25,7 @@ def with_labels(labels):
     return [{"text": f"cat {number}", "label": label} for number, label in enumerate(labels)]
 
 
-def assert_stock_gradient(rig):
+def with_stock_tokenizer_and_loss(rig):
     task, tokenizer = rig.objective.task, rig.job.tokenizer
 
     def inputs(example, part):
@@ -33,8 +33,12 @@ def assert_stock_gradient(rig):
         labels = target.argmax() if task.kind == "single_label" else target
         return {**tokenizer(row["text"], row.get("text_pair")), "labels": labels}, 1
 
+    return stock_gradient(rig, inputs)
+
+
+def assert_stock_gradient(rig):
     assert rig.network.backend.packed
-    assert_agree(rig.gradient(micro_batch_tokens=10**6), stock_gradient(rig, inputs))
+    assert_agree(rig.gradient(micro_batch_tokens=10**6), with_stock_tokenizer_and_loss(rig))
 
 
 @pytest.mark.parametrize("name", CASES)
@@ -43,6 +47,22 @@ def test_gradient_without_padding_is_that_of_the_stock_tokenizer_and_loss(name, 
     assert_stock_gradient(rig)
     shared = rig.network.lay_out(rig.examples).size < sum(example.tokens for example in rig.examples)
     assert shared == name.endswith("decoder")
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("where", ["", "attention.self"], ids=["everywhere", "in attention"])
+def test_with_dropout_the_gradient_has_the_stock_mean_and_variance(where, tiny, tmp_path):
+    rig, draws = Rig(**CASES["classify-pairs"](tiny, tmp_path), eval={"holdout": 0.1}, dropout=0.3), 100
+    for name, layer in rig.network.model.named_modules():
+        if isinstance(layer, torch.nn.Dropout) and where not in name:
+            layer.p = 0.0
+    assert rig.network.backend.packed
+    torch.manual_seed(0)
+    ours = torch.stack([rig.gradient()[1] for _ in range(draws)])
+    stock = torch.stack([with_stock_tokenizer_and_loss(rig)[1] for _ in range(draws)])
+    variance = float(stock.var(0).sum())
+    assert variance > 0 and float(ours.var(0).sum()) == pytest.approx(variance, rel=0.25)
+    assert (ours.mean(0) - stock.mean(0)).square().sum() < 3 * (2 * variance / draws)
 
 
 @pytest.mark.parametrize(
