@@ -201,7 +201,7 @@ def _unseen(job: Resolved, name: str) -> SettingError:
 
 def check_rewards(job: Resolved, train: Stores) -> None:
     if job.rewards:
-        job.rewards.check(example.read(Prompted) for store in train.values() for example in store)
+        job.rewards.check(info for store in train.values() for info in store.infos(Prompted))
 
 
 def is_at_hand(source: Source) -> bool:

@@ -63,6 +63,7 @@ def test_every_field_comes_back_by_index_and_by_iterating(tmp_path, monkeypatch,
     assert [plain(example) for example in store] == expected
     assert [plain(store[index]) for index in range(-60, 60)] == expected * 2
     assert [plain(example) for example in store[5:50:9]] == expected[5:50:9]
+    assert list(store.infos(Info)) == [example.info for example in examples]
     with pytest.raises(IndexError):
         store[60]
 

@@ -16,7 +16,7 @@ from numpy.typing import NDArray
 
 from tunery.core.errors import StorageError
 from tunery.core.images import images_in
-from tunery.core.types import Example, Tokens, read_info
+from tunery.core.types import Example, R, Tokens, read_info
 from tunery.data.images.intake import Received
 from tunery.data.images.sources import keys_now
 from tunery.data.rows import Detected
@@ -86,6 +86,14 @@ class Store(Sequence[Example]):
     def __iter__(self) -> Iterator[Example]:
         for batch in self._batches():
             yield from _decode(batch)
+
+    def infos(self, kind: type[R]) -> Iterator[R]:
+        """Each example's `info`, without the cost of decoding its tokens."""
+        for batch in self._batches():
+            for stored in batch["info"].to_pylist():
+                info = read_info(json.loads(stored))
+                assert isinstance(info, kind)
+                yield info
 
     def lengths(self) -> NDArray[np.int64]:
         """The tokens in each example."""

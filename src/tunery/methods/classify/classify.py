@@ -70,7 +70,7 @@ def _adapt(job: Resolved, train: Stores) -> Resolved:
 def _suits(job: Resolved, train: Stores) -> bool:
     task = head_task(job.config)
     try:
-        for label in _labels(train):
+        for label in {repr(label): label for label in _labels(train)}.values():  # lists cannot be in a set
             task.target(label)
     except RowError:
         return False
@@ -78,7 +78,7 @@ def _suits(job: Resolved, train: Stores) -> bool:
 
 
 def _labels(train: Stores) -> list[Label]:
-    found = (example.read(Labelled).label for store in train.values() for example in store)
+    found = (info.label for store in train.values() for info in store.infos(Labelled))
     return [label for label in found if label is not None]
 
 

@@ -103,7 +103,7 @@ def _check(job: Resolved, train: Stores) -> None:
         warn("kto takes its baseline from a step's other rows, so with a batch_size of 1 it is always 0.")
     weighted, drawn = any(source.weight for source in recipe.data), np.zeros(2)
     for source, store in zip(recipe.data, train.values(), strict=True):
-        counts = np.bincount([example.read(Rated).desirable for example in store], minlength=2)
+        counts = np.bincount([info.desirable for info in store.infos(Rated)], minlength=2)
         drawn += counts * ((source.weight or 1) / len(store) if weighted else 1)
     bad, good = drawn / drawn.sum()
     if not (good and bad):
