@@ -316,7 +316,7 @@ def test_a_resume_goes_on_without_a_damaged_best(job, capsys):
 @forks
 @pytest.mark.parametrize(
     "where",
-    ["data.store.store.Store.link", "run.folder.records._write_recipe", "run.folder.records._versions"],
+    ["data.store.store.Store.link", "run.folder.records._write_recipe", "run.folder.records.versions"],
 )
 def test_the_same_command_works_after_a_kill_or_a_full_disk_at_the_start(job, monkeypatch, where):
     def full(*_):

@@ -9,7 +9,6 @@ from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from dataclasses import replace
 from functools import partial
-from importlib import import_module
 from pathlib import Path
 from typing import Any
 
@@ -22,6 +21,7 @@ from tunery.commands.resume import resume
 from tunery.commands.train import train
 from tunery.core.console import say, silenced, size
 from tunery.core.errors import TrainingError, in_brief
+from tunery.core.imports import versions
 from tunery.devices.accelerators import DEVICE_TYPES, open_device
 from tunery.devices.device import Device
 from tunery.devices.distributed.launch import on_every_process
@@ -35,15 +35,13 @@ from tunery.settings.loading import make_recipe
 
 Settings = dict[str, Any]
 _TOLERANCE = 1e-5
-_PACKAGES = ("tunery", "torch", "transformers", "peft", "tokenizers", "safetensors")
 _UPGRADE = "Upgrade torch and the device's driver, or train with --device cpu."
 
 
 def examine(kind: str = "auto") -> None:
     """Print the findings. It raises, with the ways out, if a law does not hold."""
-    # PyPI's torch names its CUDA build only in the module, and not in its metadata.
-    versions = ", ".join(f"{name} {import_module(name).__version__}" for name in _PACKAGES)
-    software = f"Python {platform.python_version()} on {platform.system()} {platform.machine()}; {versions}"
+    installed = ", ".join(f"{name} {version}" for name, version in versions().items())
+    software = f"{platform.system()} {platform.machine()}; {installed}"
     say(software)
     for name, device_type in DEVICE_TYPES.items():
         if not device_type.present():

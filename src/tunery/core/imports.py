@@ -1,12 +1,15 @@
-"""Code that is named in a recipe: users' functions and optional packages."""
+"""Imports by name: users' functions, optional packages, and the versions of the required ones."""
 
 import gc
 import hashlib
 import importlib
+import platform
 import re
 import sys
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
+from functools import cache
+from importlib import metadata
 from pathlib import Path
 from types import ModuleType
 from typing import Any
@@ -14,6 +17,7 @@ from typing import Any
 from tunery.core.errors import MissingExtraError, SettingError
 
 _REFERENCE = re.compile(r"(.+\.py|[A-Za-z_][\w.]*):([A-Za-z_]\w*)")
+_PACKAGES = ("tunery", "torch", "transformers", "peft", "tokenizers", "safetensors")
 
 
 def require(module: str, extra: str) -> ModuleType:
@@ -25,6 +29,14 @@ def require(module: str, extra: str) -> ModuleType:
             f"This needs the package {module} ({error}). Install tunery's '{extra}' extra: "
             f"pip install '.[{extra}]' in a clone of tunery."
         ) from error
+
+
+@cache
+def versions() -> dict[str, str]:
+    import torch  # PyPI's torch names its CUDA build only in the module, and not in its metadata
+
+    found = {name: metadata.version(name) for name in _PACKAGES} | {"torch": str(torch.__version__)}
+    return {"python": platform.python_version()} | found
 
 
 @contextmanager

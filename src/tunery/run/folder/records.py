@@ -1,11 +1,8 @@
 """A run folder's records: its recipe, its row counts, run.json and the metrics."""
 
 import json
-import platform
 from collections.abc import Iterable
 from dataclasses import replace
-from functools import cache
-from importlib import metadata
 from pathlib import Path
 from typing import Any
 
@@ -13,6 +10,7 @@ import yaml
 
 from tunery.core.console import warn
 from tunery.core.errors import StorageError
+from tunery.core.imports import versions
 from tunery.core.types import Event
 from tunery.devices.team import Team
 from tunery.loop.distributed import ShardedExecutor
@@ -80,7 +78,7 @@ def create(folder: Path, job: Job, executor: Executor) -> Run:
     write_split(folder, job.held_out)
     record = {
         "format": _format(executor),
-        "versions": _versions(),
+        "versions": versions(),
         **_hardware(executor),
         "base_digest": _known_digest(job),
         "reward_digests": job.rewards.digests() if job.rewards else {},
@@ -117,12 +115,6 @@ def _known_digest(job: Job) -> str | None:
 
 def amend(run: Run, **changes: object) -> None:
     write_text(run.path / "run.json", json.dumps(record_of(run) | changes, indent=1))
-
-
-@cache
-def _versions() -> dict[str, str]:
-    packages = ("tunery", "torch", "transformers", "peft")
-    return {"python": platform.python_version()} | {name: metadata.version(name) for name in packages}
 
 
 def _hardware(executor: Executor) -> dict[str, Any]:
