@@ -1,6 +1,6 @@
 """`tunery plan` against the runs that it predicts, and its own time on a 70B config.
 
-    python benchmarks/plan.py              # four jobs, about six minutes on two cores
+    python benchmarks/plan.py              # four jobs, about seven minutes on two cores
     python benchmarks/plan.py grpo t5      # others of JOBS
 
 The plan and the run each get a fresh process. A run's time is from its imports to its published model. The
