@@ -1,7 +1,7 @@
 # Continued pretraining on raw text: distilgpt2 on Shakespeare's plays.
 #   pip install '.[datasets]'
 #   tunery train examples/shakespeare.yaml
-#   tunery chat runs/shakespeare --prompt "ROMEO:"
+#   tunery chat runs/shakespeare --prompt "ROMEO:" --temperature 0.8 --max-new-tokens 64
 method: text
 model: distilbert/distilgpt2
 # The dataset's main branch has a loading script, so this reads the hub's Parquet conversion.

@@ -2,7 +2,7 @@
 #   pip install scikit-learn
 #   python examples/digits/make_data.py
 #   tunery train examples/digits/recipe.yaml
-#   tunery chat runs/digits --image runs/digits-data/images/1400.png
+#   tunery chat runs/digits --image runs/digits-data/images/1400.png --prompt "Which digit is this? Answer with the digit alone."
 model: HuggingFaceTB/SmolVLM-256M-Instruct
 data: runs/digits-data/train.jsonl
 out: runs/digits
