@@ -9,7 +9,6 @@ import sys
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from functools import cache
-from importlib import metadata
 from pathlib import Path
 from types import ModuleType
 from typing import Any
@@ -33,6 +32,8 @@ def require(module: str, extra: str) -> ModuleType:
 
 @cache
 def versions() -> dict[str, str]:
+    from importlib import metadata  # it would double the command line's own import time
+
     import torch  # PyPI's torch names its CUDA build only in the module, and not in its metadata
 
     found = {name: metadata.version(name) for name in _PACKAGES} | {"torch": str(torch.__version__)}
